@@ -1,0 +1,1 @@
+"""Environments with known answers, and the measurements behind the docs."""

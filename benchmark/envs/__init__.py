@@ -1,0 +1,25 @@
+"""Importing this package registers its environments: use them as `--env-id benchmark.envs:Venture-v0`."""
+
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+
+from benchmark.envs import exact, memory, variants
+
+
+def make_vector(gamble: type[exact.Gamble], num_envs: int, **kwargs: Any) -> gym.vector.VectorEnv:
+    return exact.GambleVector(gamble(**kwargs), num_envs)
+
+
+for module, names in {
+    exact: ["Endless", "Noise"],
+    memory: ["DelayedCue", "Copy", "NBack", "AssociativeRecall"],
+    variants: ["CartPoleNoVel", "ScaledReward"],
+}.items():
+    for name in names:
+        gym.register(f"{name}-v0", f"{module.__name__}:{name}")
+
+for gamble in (exact.OneBet, exact.Venture, exact.HiddenLuck):
+    entry_point = f"{exact.__name__}:{gamble.__name__}"
+    gym.register(f"{gamble.__name__}-v0", entry_point, vector_entry_point=partial(make_vector, gamble))

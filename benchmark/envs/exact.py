@@ -1,0 +1,117 @@
+"""Small environments whose values and risks can be worked out exactly."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+Step = tuple[Any, float, bool, bool, dict[str, Any]]
+Outcomes = list[tuple[float, float]]  # (probability, reward)
+
+
+class Counted(gym.Env):
+    """A fixed number of steps with two actions. The observation is the number of steps taken."""
+
+    def __init__(self, length: int) -> None:
+        self.length, self.t = length, 0
+        self.observation_space, self.action_space = spaces.Discrete(length + 1), spaces.Discrete(2)
+
+    def reward(self, action: int) -> float:
+        raise NotImplementedError
+
+    def observe(self) -> Any:
+        return self.t
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action: int) -> Step:
+        reward = self.reward(action)
+        self.t += 1
+        return self.observe(), reward, self.t == self.length, False, {}
+
+
+class Endless(Counted):
+    """Pays 1 for ever, but is cut off after five steps. With gamma 0.9 the value is 10."""
+
+    def __init__(self) -> None:
+        super().__init__(5)
+
+    def observe(self) -> int:
+        return 0
+
+    def step(self, action: int) -> Step:
+        self.t += 1
+        return self.observe(), 1.0, False, self.t == self.length, {}
+
+
+class Noise(Counted):
+    """Standard normal rewards, whatever the action. With gamma 1 the return is N(0, length)."""
+
+    def __init__(self, length: int = 40) -> None:
+        super().__init__(length)
+
+    def reward(self, action: int) -> float:
+        return self.np_random.normal()
+
+
+class Gamble(Counted):
+    """Draws each reward from `rounds[step][action]`, the same table that benchmark.optimum solves."""
+
+    def __init__(self, rounds: list[list[Outcomes]]) -> None:
+        super().__init__(len(rounds))
+        self.rounds = rounds
+
+    def reward(self, action: int) -> float:
+        luck = self.np_random.random()
+        for probability, reward in self.rounds[self.t][action]:
+            if (luck := luck - probability) < 0:
+                return reward
+        return reward  # the probabilities summed to a hair under 1
+
+
+class GambleVector(gym.vector.VectorEnv):
+    """Many copies of a Gamble at the cost of one. All have the same length, so they end and reset together."""
+
+    def __init__(self, gamble: Gamble, num_envs: int) -> None:
+        self.rounds, self.num_envs, self.t = gamble.rounds, num_envs, 0
+        self.single_observation_space, self.single_action_space = gamble.observation_space, gamble.action_space
+        self.observation_space = gym.vector.utils.batch_space(gamble.observation_space, num_envs)
+        self.action_space = gym.vector.utils.batch_space(gamble.action_space, num_envs)
+        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.t = 0
+        return np.zeros(self.num_envs, int), {}
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        rewards, everyone = np.zeros(self.num_envs), np.ones(self.num_envs, bool)
+        for action, outcomes in enumerate(self.rounds[self.t] if self.t < len(self.rounds) else []):
+            probabilities, payouts = zip(*outcomes, strict=True)
+            rewards[actions == action] = self.np_random.choice(payouts, (actions == action).sum(), p=probabilities)
+        self.t = (self.t + 1) % (len(self.rounds) + 1)
+        return self.t * everyone, rewards, everyone & (self.t == len(self.rounds)), ~everyone, {}
+
+
+class Venture(Gamble):
+    """In each round, action 0 pays 1, and action 1 pays 3 nine times in ten and -10 otherwise; all times `scale`."""
+
+    def __init__(self, rounds: int = 6, scale: float = 1.0) -> None:
+        super().__init__([[[(1.0, scale)], [(0.9, 3 * scale), (0.1, -10 * scale)]]] * rounds)
+
+
+class OneBet(Venture):
+    def __init__(self) -> None:
+        super().__init__(rounds=1)
+
+
+class HiddenLuck(Gamble):
+    """A coin pays 0 or 1, and only the reward shows which. Then take 0.5, or bet on 1.5 at odds of three to one."""
+
+    def __init__(self) -> None:
+        coin = [(0.5, 0.0), (0.5, 1.0)]
+        super().__init__([[coin, coin], [[(1.0, 0.5)], [(0.75, 1.5), (0.25, 0.0)]]])

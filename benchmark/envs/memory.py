@@ -1,0 +1,92 @@
+"""Memory tasks. Each episode's return is 1 with perfect memory, and 0 on average with none."""
+
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import spaces
+
+Script = list[tuple[int, int | None]]  # for each step: the observation, and the right answer if one is due
+
+
+class Quiz(gym.Env):
+    """Plays a script that is drawn at reset. Wrong answers cost just enough to make guessing worth 0."""
+
+    def __init__(self, observations: int, symbols: int) -> None:
+        if symbols < 2:
+            raise gym.error.Error(f"symbols must be at least 2, got {symbols}")
+        self.observation_space, self.action_space = spaces.Discrete(observations), spaces.Discrete(symbols)
+        self.symbols = symbols
+
+    def write_script(self) -> Script:
+        raise NotImplementedError
+
+    def draw(self, count: int) -> list[int]:
+        return self.np_random.integers(self.symbols, size=count).tolist()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.script, self.t = self.write_script(), 0
+        self.prize = 1 / sum(answer is not None for _, answer in self.script)
+        return self.script[0][0], {}
+
+    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+        answer = self.script[self.t][1]
+        reward = 0.0 if answer is None else self.prize if action == answer else -self.prize / (self.symbols - 1)
+        self.t += 1
+        done = self.t == len(self.script)
+        return self.script[self.t - done][0], reward, done, False, {}
+
+
+def at_least(minimum: int, name: str, value: int) -> int:
+    if value < minimum:
+        raise gym.error.Error(f"{name} must be at least {minimum}, got {value}")
+    return value
+
+
+class DelayedCue(Quiz):
+    """A cue, then `delay` blank steps, then a prompt to name the cue."""
+
+    def __init__(self, delay: int = 50, symbols: int = 2) -> None:
+        super().__init__(symbols + 2, symbols)
+        self.delay = at_least(0, "delay", delay)
+
+    def write_script(self) -> Script:
+        (cue,), blank, prompt = self.draw(1), self.symbols, self.symbols + 1
+        return [(cue, None), *[(blank, None)] * self.delay, (prompt, cue)]
+
+
+class Copy(Quiz):
+    """`length` symbols, then `delay` blank steps, then one prompt for each symbol in order."""
+
+    def __init__(self, length: int = 3, delay: int = 5, symbols: int = 2) -> None:
+        super().__init__(symbols + 2, symbols)
+        self.length, self.delay = at_least(1, "length", length), at_least(0, "delay", delay)
+
+    def write_script(self) -> Script:
+        text, blank, prompt = self.draw(self.length), self.symbols, self.symbols + 1
+        return [*((symbol, None) for symbol in text), *[(blank, None)] * self.delay, *((prompt, s) for s in text)]
+
+
+class NBack(Quiz):
+    """A stream of symbols. At each of `length` steps, name the one from `n` steps before."""
+
+    def __init__(self, n: int = 2, length: int = 20, symbols: int = 2) -> None:
+        super().__init__(symbols, symbols)
+        self.n, self.length = at_least(1, "n", n), at_least(1, "length", length)
+
+    def write_script(self) -> Script:
+        stream = self.draw(self.n + self.length)
+        return [(symbol, stream[t - self.n] if t >= self.n else None) for t, symbol in enumerate(stream)]
+
+
+class AssociativeRecall(Quiz):
+    """`length` keys in random order, each followed by its value. Then one key again: name its value."""
+
+    def __init__(self, length: int = 3, symbols: int = 2) -> None:
+        self.length = at_least(1, "length", length)
+        super().__init__(symbols + length, symbols)
+
+    def write_script(self) -> Script:
+        keys = (self.symbols + self.np_random.permutation(self.length)).tolist()
+        pairs = list(zip(keys, self.draw(self.length), strict=True))
+        return [*((token, None) for pair in pairs for token in pair), pairs[self.np_random.integers(self.length)]]

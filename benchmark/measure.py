@@ -1,0 +1,32 @@
+"""Helpers that the timing benchmarks share."""
+
+import importlib
+import io
+import os
+import platform
+import re
+import tempfile
+from contextlib import redirect_stderr, redirect_stdout
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from benchmark.results import SCRIPTS
+
+
+def load_script(name: str) -> Any:
+    return importlib.import_module(SCRIPTS[name])
+
+
+def train_quietly(name: str, **settings: Any) -> dict[str, Any]:
+    """Train on the CPU, without evaluation, in a folder that is thrown away."""
+    script = load_script(name)
+    with tempfile.TemporaryDirectory() as run_dir, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        return script.train(script.Args(run_dir=run_dir, device="cpu", eval_episodes=0, **settings))
+
+
+def machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "gymnasium", "sb3-contrib"))
+    return f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores; {packages}"

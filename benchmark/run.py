@@ -1,0 +1,146 @@
+"""Run a suite of training runs, here or on Slurm: python -m benchmark.run classic
+
+Each finished run leaves one small JSON file in the results folder, and is skipped from then on.
+"""
+
+import importlib
+import json
+import multiprocessing
+import shlex
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import tyro
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from benchmark.results import RESULTS, SCRIPTS, save
+from benchmark.suites import SUITES, Job
+
+CURVES = ("charts/episodic_return", "train/bptt_steps")
+AVERAGES = ("train/vf_clip_fraction",)
+
+
+def condense(summary: dict[str, Any], run_dir: str) -> dict[str, Any]:
+    """What the report needs of a run: the summary without its long lists, and a few thinned curves."""
+    evaluation = summary["eval"]
+    discounted = np.array(evaluation["discounted_returns"])
+    result = {key: summary[key] for key in ("global_step", "train_seconds", "train_return")}
+    result |= {key: value for key, value in evaluation.items() if not isinstance(value, list)}
+    result["discounted_mean"] = discounted.mean()
+    counts, edges = np.histogram(discounted, bins=1 if len(discounted) < 1000 or not np.ptp(discounted) else 30)
+    result["histogram"] = {"counts": counts.tolist(), "edges": edges.tolist()}
+
+    events = EventAccumulator(run_dir, size_guidance={"scalars": 0}).Reload()
+    for tag in sorted(set(CURVES + AVERAGES) & set(events.Tags()["scalars"])):
+        points = np.array([(event.step, event.value) for event in events.Scalars(tag)])
+        curve = [chunk.mean(0).tolist() for chunk in np.array_split(points, min(20, len(points)))]
+        result[tag] = curve if tag in CURVES else points[:, 1].mean()
+    return result
+
+
+def run_job(job: Job, folder: Path) -> None:
+    script = importlib.import_module(SCRIPTS[job.script])
+    with (
+        tempfile.TemporaryDirectory() as run_dir,
+        open(f"{run_dir}/output.txt", "w") as output,
+        redirect_stdout(output),
+        redirect_stderr(output),
+    ):
+        try:
+            args = tyro.cli(script.Args, args=[*shlex.split(job.command)[2:], "--run-dir", run_dir])
+        except SystemExit:
+            raise ValueError(f"bad flags in: {job.command}") from None
+        result = condense(script.train(args), run_dir)
+    save(folder / job.file_name, {"command": job.command} | result)
+
+
+def is_finished(job: Job, folder: Path) -> bool:
+    path = folder / job.file_name
+    return path.exists() and json.loads(path.read_text())["command"] == job.command
+
+
+def run_here(jobs: list[Job], folder: Path, workers: int) -> None:
+    """One process for each job, so that a crash takes nothing else down. They fork from one that has imported torch."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([*SCRIPTS.values(), "torch._dynamo"])
+
+    def run_process(job: Job) -> None:
+        process = context.Process(target=run_job, args=(job, folder))
+        process.start()
+        process.join()
+        print("failed:" if process.exitcode else "done:", job.command, flush=True)
+
+    pool = ThreadPoolExecutor(workers)
+    try:
+        list(pool.map(run_process, jobs))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def run_with_submitit(jobs: list[Job], folder: Path, options: "Options") -> None:
+    import submitit
+
+    executor = submitit.AutoExecutor(options.submitit_logs, cluster=options.submitit)
+    executor.update_parameters(timeout_min=options.minutes, slurm_array_parallelism=options.workers)
+    if options.partition:
+        executor.update_parameters(slurm_partition=options.partition)
+    for job, submitted in zip(jobs, executor.map_array(run_job, jobs, [folder] * len(jobs)), strict=True):
+        error = submitted.exception()
+        print("failed:" if error else "done:", job.command, error or "", flush=True)
+
+
+@dataclass
+class Options:
+    suite: tyro.conf.Positional[str]
+    """a name from benchmark/suites.py"""
+    only: str = ""
+    """run just the commands that contain this text"""
+    workers: int = 2
+    """runs at a time; submitit's local executor starts all at once"""
+    results: Path = RESULTS
+    """where the result files go"""
+    dry_run: bool = False
+    """print the commands that are still to run"""
+    submitit: Literal["slurm", "local"] | None = None
+    """hand the runs to submitit"""
+    partition: str | None = None
+    """Slurm partition"""
+    minutes: int = 60
+    """submitit's time limit for one run"""
+    submitit_logs: Path = Path("runs/submitit")
+    """where submitit keeps its logs"""
+
+
+def run_suite(jobs: list[Job], options: Options) -> list[Job]:
+    """Run what is not finished yet, and return the jobs that failed."""
+    folder = (options.results / options.suite).resolve()
+    todo = [job for job in jobs if not is_finished(job, folder)]
+    print(f"{len(jobs) - len(todo)} of {len(jobs)} runs are finished already", flush=True)
+    if options.dry_run:
+        print(*(job.command for job in todo), sep="\n")
+        return []
+    if options.submitit and todo:
+        run_with_submitit(todo, folder, options)
+    else:
+        run_here(todo, folder, options.workers)
+    return [job for job in todo if not is_finished(job, folder)]
+
+
+def main() -> None:
+    options = tyro.cli(Options)
+    jobs = [job for job in SUITES.get(options.suite, []) if options.only in job.command]
+    if not jobs or options.workers < 1:
+        print(f"error: give one of {', '.join(SUITES)}, an --only that matches, and --workers above 0", file=sys.stderr)
+        sys.exit(2)
+    if failed := run_suite(jobs, options):
+        sys.exit(f"{len(failed)} runs failed; the same command tries them again")
+
+
+if __name__ == "__main__":
+    importlib.import_module("benchmark.run").main()  # under its own name, so that other processes can find run_job

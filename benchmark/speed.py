@@ -1,0 +1,110 @@
+"""Steps per second beside Stable-Baselines3, on the same work: python -m benchmark.speed
+
+All contenders take turns in one process, on one thread, so that a slow spell of the machine hits them alike.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest import mock
+
+import torch
+import tyro
+from sb3_contrib import RecurrentPPO
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from torch import nn
+
+from benchmark.measure import load_script, machine, train_quietly
+from benchmark.results import RESULTS, SCRIPTS, save
+
+ENVS, STEPS, MINIBATCHES, EPOCHS, WIDTH = 16, 128, 4, 4, 64
+OURS = dict(num_envs=ENVS, num_steps=STEPS, num_minibatches=MINIBATCHES, update_epochs=EPOCHS, hidden_size=WIDTH)
+FASTEST = dict(lstm_hidden_size=WIDTH, shared_lstm=True, enable_critic_lstm=False, net_arch=[WIDTH])
+PEERS: dict[str, Callable[..., Any]] = {
+    "peer fastest": partial(RecurrentPPO, "MlpLstmPolicy", policy_kwargs=FASTEST),
+    "peer default": partial(RecurrentPPO, "MlpLstmPolicy", policy_kwargs=dict(lstm_hidden_size=WIDTH)),
+    "feed-forward": partial(PPO, "MlpPolicy"),
+}
+
+
+def time_peer(name: str, env_id: str, steps: int, seed: int) -> dict[str, float]:
+    sizes = dict(n_steps=STEPS, batch_size=ENVS * STEPS // MINIBATCHES, n_epochs=EPOCHS)
+    model = PEERS[name](make_vec_env(env_id, ENVS, seed), **sizes, seed=seed, device="cpu")
+    start = time.perf_counter()
+    model.learn(steps)
+    return {"total": (time.perf_counter() - start) / model.num_timesteps}
+
+
+def time_script(name: str, env_id: str, steps: int, seed: int) -> dict[str, float]:
+    """Seconds for each transition, in all and in each phase."""
+    script = load_script(name)
+    seconds: dict[str, float] = defaultdict(float)
+
+    def timed(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*args)
+            seconds[phase] += time.perf_counter() - start
+            return result
+
+        return wrapper
+
+    phases = {"environment": (script.Envs, "step"), "acting": (script, "collect_rollout")}
+    phases |= {"targets": (script, "make_batch"), "update": (script, "update")}
+    with ExitStack() as patches:
+        for phase, (owner, function) in phases.items():
+            patches.enter_context(mock.patch.object(owner, function, timed(phase, getattr(owner, function))))
+        summary = train_quietly(name, env_id=env_id, total_timesteps=steps, seed=seed, clip_range_vf=0.2, **OURS)
+    seconds["acting"] -= seconds["environment"]
+    seconds["total"] = summary["train_seconds"]
+    return {phase: value / summary["global_step"] for phase, value in seconds.items()}
+
+
+def matmul_seconds(name: str, env_id: str) -> float:
+    """The update's matrix multiplications for one transition, at the rate that one large product reaches."""
+    script = load_script(name)
+    agent = script.new_agent(script.Args(env_id=env_id, device="cpu", **OURS))
+    layers = [module for module in agent.modules() if isinstance(module, nn.Linear | nn.LSTM)]
+    weights = sum(p.numel() for layer in layers for p in layer.parameters() if p.dim() == 2)
+    matrix, times = torch.randn(512, 512), []
+    for _ in range(30):
+        start = time.perf_counter()
+        torch.mm(matrix, matrix)
+        times.append(time.perf_counter() - start)
+    return EPOCHS * 3 * weights * median(times) / 512**3  # one product forwards and two backwards
+
+
+def main(steps: int = 20_480, repeats: int = 5, results: Path = RESULTS) -> None:
+    """Time every contender on CartPole and Pendulum.
+
+    Args:
+        steps: transitions in each timed run
+        repeats: timed runs of each contender; the median is kept
+        results: where speed.json goes
+    """
+    torch.set_num_threads(1)
+    contenders = {name: time_script for name in SCRIPTS} | {name: time_peer for name in PEERS}
+    for name, contender in contenders.items():
+        contender(name, "CartPole-v1", 1, 0)  # warm up
+    table: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
+    for env_id in ("CartPole-v1", "Pendulum-v1"):
+        rounds = [{name: run(name, env_id, steps, seed) for name, run in contenders.items()} for seed in range(repeats)]
+        for name in contenders:
+            row = {phase: 1e6 * median(times[name][phase] for times in rounds) for phase in rounds[0][name]}
+            ratios = [times["peer fastest"]["total"] / times[name]["total"] for times in rounds]
+            row |= {"ratio": median(ratios), "lowest ratio": min(ratios), "highest ratio": max(ratios)}
+            if name in SCRIPTS:
+                row["floor"] = 1e6 * matmul_seconds(name, env_id) + row["environment"]
+            table[env_id][name] = row
+            print(env_id, name, {key: round(value, 2) for key, value in row.items()}, flush=True)
+    save(results / "speed.json", {"machine": machine(), "steps": steps, "repeats": repeats, "microseconds": table})
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

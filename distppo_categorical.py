@@ -1,0 +1,1565 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.11", "numpy>=2.0", "gymnasium>=1.2", "tyro>=1.0", "tensorboard>=2.18"]
+# ///
+# SPDX-License-Identifier: MIT
+"""Recurrent PPO with twin categorical critics, value clipping for each critic, and an optional CVaR limit.
+
+    python distppo_categorical.py --clip-range-vf 0.2 --twin-critics
+
+Each critic predicts probabilities p for K fixed values of the discounted return, and is fitted to sampled returns z:
+
+    critic   L(p) = -sum over i of project(z)_i * log p_i
+    clipped  max(L(p), L(clip(p, around this critic's old p)))
+    policy   -min(r * A, clip(r, 1 - eps, 1 + eps) * A),  r = pi / pi_old,  A = GAE over min(V_1, V_2)
+    limit    the highest E[G] such that CVaR_alpha(G) >= c, where G is an episode's discounted return
+
+Read down to the end of `train`; what follows it is plumbing.
+
+PPO: Schulman et al. 2017. GAE: Schulman et al. 2016. Twin critics: Fujimoto et al. 2018.
+Categorical critics: Bellemare, Dabney and Munos 2017.
+Sample replacement, SR(lambda): Nam, Kim and Park 2021. CVaR: Rockafellar and Uryasev 2000.
+Chrono initialisation: Tallec and Ollivier 2018.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import io
+import itertools
+import json
+import math
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, redirect_stdout, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from gymnasium import spaces
+from numpy import ndarray as Array
+from torch import Tensor, nn
+from torch.optim import Adam
+from torch.utils.tensorboard import SummaryWriter
+
+
+@dataclass
+class Args:
+    """Train recurrent PPO with twin categorical critics on a Gymnasium environment."""
+
+    # Run
+    seed: int = 1
+    """seed of the weights, the actions and the environments"""
+    run_dir: str | None = None
+    """folder for the logs, checkpoint and summary; by default a new one under runs/"""
+    resume: bool = False
+    """continue the run in --run-dir; its settings become the defaults"""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """where the network runs; auto takes a GPU if there is one"""
+    threads: int = 1
+    """CPU threads for torch"""
+
+    # Environment
+    env_id: str = "CartPole-v1"
+    """Gymnasium id; module:Id imports the module first"""
+    env_kwargs: str = "{}"
+    """keyword arguments for the environment, as one JSON object"""
+    num_envs: int = 32
+    """parallel environments"""
+    async_envs: bool = False
+    """give each environment its own process; pays only for slow ones"""
+    bootstrap_truncation: bool = True
+    """let values look past a time limit, instead of treating it as the end"""
+
+    # PPO
+    total_timesteps: float = 200_000
+    """transitions to train on, rounded up to a whole rollout"""
+    num_steps: int = 64
+    """steps of each environment in a rollout"""
+    num_minibatches: int = 4
+    """gradient steps in an epoch"""
+    update_epochs: int = 4
+    """passes over each rollout"""
+    learning_rate: float = 2e-3
+    """Adam's step size"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to zero"""
+    gamma: float = 0.99
+    """discount factor"""
+    gae_lambda: float = 0.95
+    """how far advantages and critic targets follow real rewards before they trust the critic"""
+    clip_coef: float = 0.2
+    """clip range of the policy's probability ratio"""
+    ent_coef: float = 0.02
+    """weight of the entropy bonus"""
+    vf_coef: float = 0.5
+    """weight of the critics' loss"""
+    max_grad_norm: float = 0.5
+    """longer gradients are scaled down to this norm"""
+    target_kl: float | None = None
+    """end an update at the first minibatch whose KL divergence is above this"""
+
+    # Network
+    hidden_size: int = 64
+    """width of every layer"""
+    core: Literal["lstm", "none"] = "lstm"
+    """the network's memory"""
+
+    # Critics
+    twin_critics: bool = True
+    """train two critics and trust the lower one"""
+    normalize_returns: bool = True
+    """let the critics predict (return - mean) / std"""
+    clip_range_vf: float | None = None
+    """turn value clipping on, with this width in the critics' units"""
+    vf_clip_reduction: Literal["per_critic", "joint"] = "per_critic"
+    """take max(unclipped, clipped) for each critic, or after averaging the critics"""
+    vf_clip_mode: Literal["per_quantile", "mean_only", "mean_and_variance"] = "mean_only"
+    """what the clip holds near its old value"""
+    vf_clip_std_factor: float = 2.0
+    """under mean_and_variance, how many times wider a prediction may become in one update"""
+    num_atoms: int = 51
+    """return values that each critic spreads its probability over"""
+    v_min: float | None = None
+    """lowest atom, in the critics' units; by default -5 standard deviations"""
+    v_max: float | None = None
+    """highest atom, in the critics' units; by default +5 standard deviations"""
+
+    # Risk
+    cvar_alpha: float = 0.05
+    """CVaR is the mean of this worst share of the episodes' discounted returns"""
+    cvar_limit: float | None = None
+    """keep the CVaR at or above this, in reward units; a time limit then counts as the end"""
+
+    # Evaluation
+    eval_episodes: int = 32
+    """episodes played after training"""
+    eval_greedy: bool = False
+    """evaluate the likeliest action instead of sampling"""
+    eval_only: bool = False
+    """evaluate the checkpoint in --run-dir and print the result as JSON"""
+    capture_video: bool = False
+    """record one episode of the final policy"""
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        require(self, "at least 1", lambda x: x >= 1, "threads num_envs total_timesteps num_steps num_minibatches")
+        require(self, "at least 1", lambda x: x >= 1, "update_epochs hidden_size")
+        require(self, "at least 0", lambda x: x >= 0, "seed ent_coef vf_coef eval_episodes")
+        require(self, "above 0", lambda x: x > 0, "learning_rate clip_coef max_grad_norm target_kl clip_range_vf")
+        require(self, "between 0 and 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
+        require(self, "above 0 and at most 1", lambda x: 0 < x <= 1, "cvar_alpha")
+        require(self, "at least 1", lambda x: x >= 1, "vf_clip_std_factor")
+        require(self, "at least 2", lambda x: x >= 2, "num_atoms")
+        if not self.normalize_returns and None in (self.v_min, self.v_max):
+            raise SettingError("--no-normalize-returns needs --v-min and --v-max, in reward units")
+        if self.support[0] >= self.support[1]:
+            raise SettingError(f"--v-min must be below --v-max, got {self.support}")
+
+    @property
+    def support(self) -> tuple[float, float]:
+        return -5.0 if self.v_min is None else self.v_min, 5.0 if self.v_max is None else self.v_max
+
+
+# ---- Categorical critics ---------------------------------------------------------------------------------------------
+
+CDF_SLACK = 0.05  # probability that the per_quantile clip lets move any distance in one update
+LOGIT_GAIN = 3  # a sharp prediction needs logits far apart, and Adam's steps are of a fixed size
+
+
+def project(positions: Tensor, mass: Tensor, num_atoms: int) -> Tensor:
+    """Share each mass between its two nearest atoms, which keeps the mean. [..., P] -> [..., K].
+
+    Positions count in atoms: 2.25 gives three quarters to atom 2 and a quarter to atom 3. An edge takes all beyond it.
+    """
+    positions = positions.clamp(0, num_atoms - 1)
+    left = positions.detach().nan_to_num().floor().clamp(max=num_atoms - 2)  # a NaN must reach the loss, not an index
+    to_right = mass * (positions - left)
+    empty, index = to_right.new_zeros(*positions.shape[:-1], num_atoms), left.long()
+    return empty.scatter_add(-1, index, mass - to_right).scatter_add(-1, index + 1, to_right)
+
+
+def clip_probabilities(new: Tensor, old: Tensor, delta: float, mode: str, std_factor: float) -> Tensor:
+    """Pull distributions [..., K] back to within delta atoms of the old ones. Those already there stay unchanged."""
+    count = new.shape[-1]
+    atoms = torch.arange(count, dtype=new.dtype, device=new.device)
+    if mode == "per_quantile":
+        # Quantiles move by at most delta when the CDF stays between the old one shifted right and shifted left.
+        # That band has no width where the old CDF is flat, and without the slack it would freeze a narrow critic.
+        lowest = project((atoms + delta).expand_as(old), old, count).cumsum(-1) - CDF_SLACK
+        highest = project((atoms - delta).expand_as(old), old, count).cumsum(-1) + CDF_SLACK
+        cdf = new.cumsum(-1)
+        correction = cdf.clamp(lowest, highest) - cdf  # differencing the CDF itself would round the tails away
+        return (new + F.pad(correction, (1, 0)).diff()).clamp(min=0)
+    mean, old_mean = (new @ atoms)[..., None], (old @ atoms)[..., None]
+    move = mean.clamp(old_mean - delta, old_mean + delta) - mean
+    if mode == "mean_and_variance":
+        variance = (new * (atoms - mean).square()).sum(-1, keepdim=True)
+        old_variance = (old * (atoms - old_mean).square()).sum(-1, keepdim=True)
+        move = move + (shrink_factor(variance, old_variance, delta, std_factor) - 1) * (atoms - mean)
+    return project(atoms + move, new, count)
+
+
+def shrink_factor(variance: Tensor, old_variance: Tensor, delta: float, std_factor: float) -> Tensor:
+    """The factor, at most 1, that brings a std down to max(std_factor * old std, delta)."""
+    allowed = (std_factor**2 * old_variance).clamp(min=delta**2)  # the floor lets a spike widen
+    return (allowed / variance.maximum(allowed)).sqrt()
+
+
+class Critics(nn.Module):
+    """One or two heads, each with logits over K atoms in normalised units. Shapes: B samples, C critics."""
+
+    atoms: Tensor
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.args, self.spacing = args, (args.support[1] - args.support[0]) / (args.num_atoms - 1)
+        self.register_buffer("atoms", torch.linspace(*args.support, args.num_atoms))
+        # Start from a bell curve. A flat start is so wide that its bootstraps would inflate the return scale.
+        bell = -0.5 * torch.linspace(-5, 5, args.num_atoms).square() / LOGIT_GAIN
+        count = 1 + args.twin_critics
+        self.heads = nn.ModuleList(mlp(args.hidden_size, args.num_atoms, nn.ReLU(), bell) for _ in range(count))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return LOGIT_GAIN * torch.stack([head(features) for head in self.heads], dim=-2)  # logits [..., C, K]
+
+    def distribution(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The values that a prediction allows, and their probabilities."""
+        return self.atoms.expand_as(logits), logits.softmax(-1)
+
+    def target(self, particles: Tensor) -> Tensor:
+        """Particles [..., P] as probabilities of the atoms [..., K]."""
+        mass = torch.full_like(particles, 1 / particles.shape[-1])
+        return project((particles - self.atoms[0]) / self.spacing, mass, len(self.atoms))
+
+    def losses(self, logits: Tensor, old: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The unclipped loss, the clipped loss, and how far the clip moved the prediction: [B, C] each."""
+        args, loss = self.args, -(target[:, None] * logits.log_softmax(-1)).sum(-1)
+        if args.clip_range_vf is None:
+            return loss, loss, torch.zeros_like(loss)
+        new, delta = logits.softmax(-1), args.clip_range_vf / self.spacing
+        clipped = clip_probabilities(new, old, delta, args.vf_clip_mode, args.vf_clip_std_factor)
+        # Where the floor matters it lowers the clipped loss, so the exact loss wins the max and keeps its gradient.
+        clipped_loss = -(target[:, None] * (clipped + 1e-8).log()).sum(-1)
+        return loss, clipped_loss, (clipped - new).detach().abs().sum(-1)
+
+
+class Distribution(NamedTuple):
+    """Distributions of the return in reward units: the possible values and their probabilities, both [..., K]."""
+
+    values: Array
+    probs: Array
+
+    def mean(self) -> Array:
+        return np.vecdot(self.values, self.probs)
+
+    def std(self) -> Array:
+        return np.sqrt(np.vecdot((self.values - self.mean()[..., None]) ** 2, self.probs))
+
+    def cvar(self, alpha: float) -> Array:
+        """The mean of the worst share alpha. A value that alpha cuts through counts with its part below the cut."""
+        values, probs = (np.take_along_axis(x, self.values.argsort(-1), -1) for x in self)
+        return np.vecdot(values, np.diff(probs.cumsum(-1).clip(max=alpha), prepend=0)) / alpha
+
+    def sample(self, count: int) -> Array:
+        probs = torch.as_tensor(self.probs).flatten(end_dim=-2)
+        picks = torch.multinomial(probs, count, replacement=True).reshape(*self.probs.shape[:-1], count)
+        return np.take_along_axis(self.values, picks.numpy(), -1)  # [..., count]
+
+
+NUM_PARTICLES = 8  # per step; the loss is unbiased for any number, and more cost time
+
+
+def sample_replacement(rewards: Array, draws: Array, terminal: Array, ended: Array, gamma: float, lam: float) -> Array:
+    """SR(lambda): samples [T, N, P] of the return, from rewards [T, N] and the critic's draws [T + 1, N, P].
+
+    The lambda-return averages over horizons, which shrinks the spread. Here each particle picks one horizon instead.
+    """
+    replaced = (torch.rand(draws[1:].shape).numpy() >= lam) | ended[..., None]
+    discounts = gamma * ~terminal
+    particles = draws.copy()
+    for t in reversed(range(len(rewards))):
+        future = np.where(replaced[t], draws[t + 1], particles[t + 1])
+        particles[t] = rewards[t, :, None] + discounts[t, :, None] * future
+    return particles[:-1]
+
+
+# ---- The CVaR limit (skip this section unless you set --cvar-limit) --------------------------------------------------
+
+
+def sample_cvar(returns: Array, alpha: float) -> tuple[float, float]:
+    """The CVaR of sampled returns, and its standard error."""
+    cvar = Distribution(returns, np.full(len(returns), 1 / len(returns))).cvar(alpha)
+    shortfalls = (np.quantile(returns, alpha) - returns).clip(min=0) / alpha
+    return float(cvar), float(shortfalls.std() / math.sqrt(len(returns)))
+
+
+def tail_advantages(rollout: Rollout, critic: Distribution, threshold: float, alpha: float, lam: float) -> Array:
+    """How much each action raised the CVaR, which is v - E[(v - G)+] / alpha at the alpha-quantile v of returns G."""
+    outcomes = rollout.so_far[..., None] + rollout.discount[..., None] * critic.values  # G, as seen from each step
+    values = -np.vecdot((threshold - outcomes).clip(min=0), critic.probs) / alpha  # [T + 1, N]
+    final = -(threshold - rollout.so_far[1:]).clip(min=0) / alpha * rollout.ended  # the true value, at episode ends
+    advantages = gae(final, values, rollout.ended, rollout.ended, 1.0, lam)
+    return advantages / rollout.discount[:-1].clip(min=0.05)  # ordinary advantages do not carry the discount so far
+
+
+class CvarConstraint:
+    """A Lagrange multiplier that a PI controller raises while recent episodes fall short of the limit."""
+
+    def __init__(self, limit: float, alpha: float) -> None:
+        self.limit, self.alpha = limit, alpha
+        self.multiplier = self.integral = self.threshold = 0.0
+        self.returns: list[float] = []
+        self.caution = 1.0
+
+    def update(self, new_returns: list[float], return_std: float, progress: float) -> dict[str, float]:
+        """Move the multiplier and the tail's threshold, given the episodes that have just ended."""
+        KP, KI, W0, MG, RAMP = (float(x) for x in os.environ.get("CV", "2,0.15,20,0.6,0.5").split(","))
+        wanted = math.ceil(W0 / self.alpha)
+        self.returns = (self.returns + new_returns)[-max(wanted, len(new_returns)) :]
+        if not new_returns or len(self.returns) * self.alpha < 5 or not return_std:
+            return {"train/cvar_multiplier": self.multiplier}
+        cvar, stderr = sample_cvar(np.array(self.returns), self.alpha)
+        error = float(np.clip((self.limit + MG * stderr - cvar) / return_std, -(c := float(os.environ.get("EC", 0.15))), c))
+        self.integral = float(
+            np.clip(self.integral + KI * error * len(new_returns) / len(self.returns) * (1 - progress), 0, 100)
+        )
+        self.multiplier = max(0.0, self.integral + KP * error)
+        quantile = float(np.quantile(self.returns, np.linspace(0.5, 1.5, 11) * min(self.alpha, 2 / 3)).mean())
+        self.threshold = quantile + max(0, self.limit - quantile) * max(0, 1 - progress / RAMP)
+        return {"v": self.threshold, "train/cvar": cvar, "train/cvar_multiplier": self.multiplier}
+
+    def mix(self, advantages: Array, rollout: Rollout, critic: Distribution, lam: float) -> Array:
+        """The advantages of mean + multiplier * CVaR. The limit acts on the policy alone; the critics stay honest."""
+        tail = tail_advantages(rollout, critic, self.threshold, self.alpha, lam)
+        return (advantages + self.multiplier * tail) / (1 + self.multiplier)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("multiplier", "integral", "threshold", "caution", "returns")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+# ---- Advantages and losses -------------------------------------------------------------------------------------------
+
+
+def gae(rewards: Array, values: Array, terminal: Array, ended: Array, gamma: float, lam: float) -> Array:
+    """Advantages [T, N] from values [T + 1, N]. `terminal` steps have no future; the trace stops wherever `ended`."""
+    advantages = rewards + gamma * ~terminal * values[1:] - values[:-1]
+    carry = gamma * lam * ~ended
+    for t in reversed(range(len(rewards) - 1)):
+        advantages[t] += carry[t] * advantages[t + 1]
+    return advantages
+
+
+def normalize_advantages(advantages: Array, real: Array, return_std: float) -> Array:
+    """Give the real steps mean 0 and std 1. With no spread, return zeros: dividing would blow up rounding noise."""
+    chosen = advantages[real]
+    if len(chosen) < 2 or chosen.std() <= 1e-6 * return_std:
+        return np.zeros_like(advantages)
+    return (advantages - chosen.mean()) / chosen.std() * real
+
+
+def critic_weights(real: Array, first: Array) -> Array:
+    """Each step's weight in the critics' loss: 1, but episodes' first steps together weigh at least 5% of all steps.
+
+    When episodes are long, first steps are rare and their blank memory is like no other state, so the critics would
+    neglect the very prediction that tells what an episode is worth. Weighting by state does not bias a prediction.
+    """
+    return np.where(first, max(1, 0.05 * real.sum() / max(1, first.sum())), real)
+
+
+def policy_loss(log_ratio: Tensor, advantages: Tensor, clip_coef: float) -> Tensor:
+    """PPO's clipped surrogate, for each sample."""
+    ratio = log_ratio.exp()
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantages)
+
+
+def value_loss(unclipped: Tensor, clipped: Tensor, reduction: str) -> Tensor:
+    """Keep the worse loss of each sample, so that moving past the clip range earns nothing. [B, C] -> [B]."""
+    if reduction == "joint":
+        return torch.maximum(unclipped.mean(-1), clipped.mean(-1))
+    return torch.maximum(unclipped, clipped).mean(-1)
+
+
+# ---- The network -----------------------------------------------------------------------------------------------------
+
+
+def linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def mlp(width: int, outputs: int, activation: nn.Module, bias: Tensor | float = 0.0) -> nn.Sequential:
+    """A head that starts out close to `bias`. Critics take ReLU: tanh is odd, and slow to learn an even function."""
+    last = linear(width, outputs, gain=0.01)
+    last.bias.data += bias
+    return nn.Sequential(linear(width, width, gain=math.sqrt(2)), activation, last)
+
+
+def chrono_biases(width: int, horizon: int) -> Tensor:
+    """Gate biases that make units remember for 2 to `horizon` steps, spread evenly on a log scale."""
+    return torch.linspace(0, math.log(horizon), width)
+
+
+class LSTMCore(nn.Module):
+    """An LSTM that replays whole sequences in one call, resets included: many times faster than a masked loop.
+
+    One more input channel is 1 on reset steps, and its weight shuts the input and forget gates. That leaves the
+    state, and any gradient through it, at exactly zero. The weight gets no gradient itself, so it stays as it is.
+    """
+
+    def __init__(self, width: int, horizon: int) -> None:
+        super().__init__()
+        self.state_size = 2 * width
+        self.lstm = nn.LSTM(width + 1, width)
+        w_input, _, bias, other_bias = (p.data for p in self.lstm.parameters())  # gates: input, forget, cell, output
+        memory = chrono_biases(width, horizon)
+        w_input *= 1 + float(os.environ.get("IL", 3)) * memory.repeat(4)[:, None]
+        w_input[: 2 * width, -1] = -1e6
+        bias.copy_(torch.cat([-memory, memory, torch.zeros(2 * width)]))
+        other_bias.zero_()
+
+    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        # The same weights as one cell: nn.LSTM's set-up costs more than a single step does.
+        h, c = torch.lstm_cell(F.pad(x, (0, 1)), state.chunk(2, -1), *self.lstm.all_weights[0])
+        return h, torch.cat([h, c], -1)
+
+    def forward(self, x: Tensor, state: Tensor, reset: Tensor) -> tuple[Tensor, Tensor]:
+        h, c = (part.contiguous() for part in state[None].chunk(2, -1))
+        outputs, (h, c) = self.lstm(torch.cat([x, reset[..., None]], -1), (h, c))
+        return outputs, torch.cat([h[0], c[0]], -1)
+
+
+class NoCore(nn.Module):
+    """No memory: the heads see the encoder alone."""
+
+    def __init__(self, width: int, horizon: int) -> None:
+        super().__init__()
+        self.state_size = 0
+
+    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.zeros_like(x), state
+
+    def forward(self, x: Tensor, state: Tensor, reset: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.zeros_like(x), state
+
+
+CORES = {"lstm": LSTMCore, "none": NoCore}
+
+
+class DiscreteActions(nn.Module):
+    """Independent categorical choices: one for a Discrete space, several for MultiDiscrete and MultiBinary."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        self.space = space
+        self.starts, sizes = choices(space)
+        self.sizes, self.width = sizes.tolist(), int(sizes.sum())
+        self.offsets = sizes.cumsum() - sizes
+
+    def sample(self, logits: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
+        """An action as the network sees it, one-hot, and as the environment takes it. Greedy without an rng."""
+        scores = logits + rng.gumbel(size=logits.shape) if rng else logits  # the argmax is then a softmax sample
+        picks = np.array([scores[:, i : i + n].argmax(1) for i, n in zip(self.offsets, self.sizes, strict=True)]).T
+        return one_hot(picks + self.offsets, self.width), as_member(self.space, picks + self.starts)
+
+    def log_prob_and_entropy(self, logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = torch.cat([part.log_softmax(-1) for part in logits.split(self.sizes, -1)], -1)
+        return (log_probs * actions).sum(-1), -(log_probs * log_probs.exp()).sum(-1)
+
+
+class BoxActions(nn.Module):
+    """A diagonal Gaussian, in units where -1 and 1 are the bounds of the space."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__()
+        self.space, self.width = space, space.low.size
+        self.low, self.high = space.low.astype(float).ravel(), space.high.astype(float).ravel()
+        bounded = (self.low > -1e30) & (self.high < 1e30)  # some environments write the largest float for infinity
+        low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
+        self.center, self.radius = ((high + low) / 2).clip(self.low, self.high), (high - low) / 2
+        self.log_std = nn.Parameter(torch.zeros(self.width))
+
+    def sample(self, mean: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
+        """An action as the network sees it, unclipped, and as the environment takes it. Greedy without an rng."""
+        std = np.exp(self.log_std.numpy(force=True))
+        actions = mean + std * rng.standard_normal(mean.shape, np.float32) if rng else mean
+        return actions, as_member(self.space, (self.center + self.radius * actions).clip(self.low, self.high))
+
+    def log_prob_and_entropy(self, mean: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        log_normalizer = self.log_std.sum() + 0.5 * self.width * math.log(2 * math.pi)
+        log_prob = -0.5 * ((actions - mean) / self.log_std.exp()).square().sum(-1) - log_normalizer
+        return log_prob, (log_normalizer + 0.5 * self.width).expand_as(log_prob)
+
+
+class Agent(nn.Module):
+    """inputs -> encoder -> core -> actor and critics, with a skip past the core so that memory is optional."""
+
+    def __init__(self, args: Args, env: gym.Env) -> None:
+        super().__init__()
+        self.args, self.device, width = args, pick_device(args), args.hidden_size
+        self.observation_space, self.env_spec = env.observation_space, env.spec
+        self.observation_stats, self.return_stats = ObservationStats(env.observation_space), ReturnStats()
+        space = env.action_space
+        self.actions = BoxActions(space) if isinstance(space, spaces.Box) else DiscreteActions(space)
+        observed, last_action = spaces.flatdim(env.observation_space), self.actions.width * (args.core != "none")
+        inputs = observed + last_action + 2 * (args.cvar_limit is not None)  # see Player.inputs
+        first = linear(inputs, width, gain=math.sqrt(2 * max(1, width / inputs)))  # unit variance from few inputs too
+        first.weight.data[:, observed : observed + last_action] = 0  # early actions are noise, and would drown memory
+        self.encoder = nn.Sequential(first, nn.ReLU())
+        self.core = CORES[args.core](width, args.num_steps)
+        self.actor = mlp(width, self.actions.width, nn.Tanh())
+        self.critics = Critics(args)
+        self.to(self.device)
+
+    def step(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Features [N, H] for the heads, and the core's next state."""
+        x = self.encoder(inputs)
+        memory, state = self.core.step(x, state)
+        return x + memory, state
+
+    def replay(self, inputs: Tensor, state: Tensor, reset: Tensor) -> Tensor:
+        """The same features for whole sequences: [T, N, H]."""
+        x = self.encoder(inputs)
+        return x + self.core(x, state, reset)[0]
+
+    def units(self) -> tuple[float, float]:
+        """A critic's output y means mean + std * y in reward units. Both are 0 until the first reward."""
+        return (float(self.return_stats.mean), self.return_stats.std) if self.args.normalize_returns else (0.0, 1.0)
+
+    @torch.no_grad()
+    def predict(self, features: Tensor) -> Distribution:
+        """The return distribution, in reward units, of whichever critic has the lower mean."""
+        values, probs = self.critics.distribution(self.critics(features))  # [..., C, K]
+        lower = (values * probs).sum(-1, keepdim=True).argmin(-2, keepdim=True)
+        values, probs = (x.take_along_dim(lower, -2).squeeze(-2).double().cpu() for x in (values, probs))
+        mean, std = self.units()
+        return Distribution(mean + std * values.numpy(), (probs / probs.sum(-1, keepdim=True)).numpy())
+
+    def tensor(self, array: Array) -> Tensor:
+        return torch.as_tensor(array, dtype=torch.float32, device=self.device)
+
+
+# ---- Rollout ---------------------------------------------------------------------------------------------------------
+
+
+class Player:
+    """An agent in the middle of N episodes, with all that it remembers of each."""
+
+    def __init__(self, agent: Agent, count: int, seed: int, greedy: bool = False) -> None:
+        self.agent, self.rng = agent, None if greedy else np.random.default_rng(seed)
+        self.state = torch.zeros(count, agent.core.state_size, device=agent.device)
+        self.last_actions = np.zeros((count, agent.actions.width), np.float32)
+        self.so_far, self.discount = np.zeros(count), np.ones(count)  # the discounted return so far, and gamma^t
+
+    def inputs(self, observations: Array) -> Tensor:
+        agent = self.agent
+        parts = [agent.observation_stats.normalize(observations)]
+        if agent.args.core != "none":  # without a core, the last action would be a back door to memory
+            parts.append(self.last_actions)
+        if agent.args.cvar_limit is not None:  # how much risk is affordable depends on how the episode has gone
+            so_far = 3 * self.so_far / (agent.return_stats.std or math.inf)
+            parts += [so_far[:, None].clip(-10, 10), self.discount[:, None]]
+        return agent.tensor(np.concatenate(parts, axis=1, dtype=np.float32))
+
+    def act(self, observations: Array) -> tuple[Tensor, Tensor, Array]:
+        """The network's inputs, its features, and actions for the environments."""
+        inputs = self.inputs(observations)
+        features, self.state = self.agent.step(inputs, self.state)
+        self.last_actions, actions = self.agent.actions.sample(self.agent.actor(features).cpu().numpy(), self.rng)
+        return inputs, features, actions
+
+    def peek(self, observations: Array) -> Tensor:
+        """The features that `act` would compute, without remembering anything."""
+        return self.agent.step(self.inputs(observations), self.state)[0]
+
+    def receive(self, rewards: Array) -> None:
+        self.so_far, self.discount = self.so_far + self.discount * rewards, self.discount * self.agent.args.gamma
+
+    def forget(self, which: Array) -> None:
+        self.state = self.state * self.agent.tensor(~which[:, None])
+        self.last_actions = self.last_actions * ~which[:, None]
+        self.so_far, self.discount = np.where(which, 0.0, self.so_far), np.where(which, 1.0, self.discount)
+
+
+class Rollout(NamedTuple):
+    """T steps of N environments.
+
+    Gymnasium spends the step after an episode's end on the reset. That step is not `real`: it enters no loss and no
+    statistic. But it shows the final observation, so values[t + 1] is the right bootstrap even at a time limit.
+    """
+
+    observations: Array  # [T, N, observation size]
+    inputs: Tensor  # [T, N, input size]
+    actions: Array  # [T, N, action size]
+    rewards: Array  # [T, N]
+    real: Array  # [T, N]
+    first: Array  # [T, N], the first step of an episode
+    terminated: Array  # [T, N]
+    ended: Array  # [T, N], terminated or truncated
+    features: Tensor  # [T + 1, N, H]
+    so_far: Array  # [T + 1, N]
+    discount: Array  # [T + 1, N]
+    first_state: Tensor  # [N, state size]
+    episodes: list[Episode]  # those that ended
+
+
+@torch.no_grad()
+def collect_rollout(player: Player, envs: Envs, num_steps: int) -> Rollout:
+    steps, episodes, first_state = [], [], player.state
+    so_far, discount = [player.so_far], [player.discount]
+    features = []
+    for _ in range(num_steps):
+        observations, resetting, first = envs.observations, envs.ended, envs.lengths == 0
+        inputs, step_features, actions = player.act(observations)
+        rewards, terminated = envs.step(actions)
+        steps.append((observations, inputs, player.last_actions, rewards, ~resetting, first, terminated, envs.ended))
+        features.append(step_features)
+        player.receive(rewards)
+        episodes += envs.finished_episodes(player.so_far, terminated)
+        if resetting.any():
+            player.forget(resetting)
+        so_far.append(player.so_far)
+        discount.append(player.discount)
+    features.append(player.peek(envs.observations))
+    columns = [*zip(*steps, strict=True), features, so_far, discount]
+    return Rollout._make([*map(stack, columns), first_state, episodes])
+
+
+# ---- Update ----------------------------------------------------------------------------------------------------------
+
+
+class Batch(NamedTuple):
+    """What the gradient steps need, each [T, N, ...]. Predictions and targets are in the critics' units."""
+
+    inputs: Tensor
+    actions: Tensor
+    real: Tensor
+    advantages: Tensor
+    old_log_probs: Tensor
+    old_predictions: Tensor
+    targets: Tensor
+    critic_weights: Tensor
+
+
+@torch.no_grad()
+def make_batch(agent: Agent, rollout: Rollout, constraint: CvarConstraint | None) -> tuple[Batch, dict[str, float]]:
+    """Compute advantages and targets in reward units, move the return scale, then express everything in it."""
+    args, real, features = agent.args, rollout.real, rollout.features[:-1]
+    terminal = rollout.terminated if args.bootstrap_truncation and not constraint else rollout.ended
+    critic = agent.predict(rollout.features)
+    values, draws = critic.mean(), critic.sample(NUM_PARTICLES)
+    advantages = gae(rollout.rewards, values, terminal, rollout.ended, args.gamma, args.gae_lambda)
+    returns = sample_replacement(rollout.rewards, draws, terminal, rollout.ended, args.gamma, args.gae_lambda)
+    logs = describe_advantages(advantages[real], values[:-1][real])
+    if constraint:
+        advantages = constraint.mix(advantages, rollout, critic, args.gae_lambda)
+
+    agent.return_stats.update(returns[real].ravel())
+    mean, std = agent.units()
+    targets = agent.tensor((returns - mean) / (std or 1.0))
+    outside = ((targets < args.support[0]) | (targets > args.support[1])).cpu().numpy()
+    logs["train/target_mass_outside_support"] = float(outside[real].mean()) if real.any() else 0.0
+    targets, old_predictions = agent.critics.target(targets), agent.critics(features).softmax(-1)
+
+    advantages = normalize_advantages(advantages, real, agent.return_stats.std)
+    if not advantages.any():
+        logs["warn/advantages_uniform_skipped_normalization"] = 1.0
+    actions = agent.tensor(rollout.actions)
+    log_probs, _ = agent.actions.log_prob_and_entropy(agent.actor(features), actions)
+    weights = agent.tensor(critic_weights(real, rollout.first))
+    columns = (rollout.inputs, actions, agent.tensor(real), agent.tensor(advantages), log_probs, old_predictions)
+    return Batch(*columns, targets, weights), logs
+
+
+def ppo_loss(agent: Agent, batch: Batch, state: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss of some sequences, replayed from the core's `state`, and its terms for each sample."""
+    args = agent.args
+    features = agent.replay(batch.inputs, state, 1 - batch.real).flatten(0, 1)  # [B, H]
+    batch = Batch(*(x.flatten(0, 1) for x in batch))
+    log_probs, entropy = agent.actions.log_prob_and_entropy(agent.actor(features), batch.actions)
+    log_ratio = (log_probs - batch.old_log_probs) * batch.real
+    policy = policy_loss(log_ratio, batch.advantages, args.clip_coef)
+    unclipped, clipped, moved = agent.critics.losses(agent.critics(features), batch.old_predictions, batch.targets)
+    value = value_loss(unclipped, clipped, args.vf_clip_reduction)
+    per_sample = (policy - args.ent_coef * entropy) * batch.real + args.vf_coef * value * batch.critic_weights
+    loss = per_sample.sum() / batch.real.sum().clamp(min=1)
+    terms = dict(real=batch.real, log_ratio=log_ratio, policy=policy, entropy=entropy, value=value)
+    terms |= dict(unclipped=unclipped, clipped=clipped, moved=moved)
+    return loss, {name: term.detach() for name, term in terms.items()}
+
+
+def approx_kl(log_ratio: Tensor, real: Tensor) -> Tensor:
+    return (log_ratio.expm1() - log_ratio).sum() / real.sum().clamp(min=1)
+
+
+def gradient_step(agent: Agent, optimizer: Adam, loss: Tensor, log_ratio: Tensor) -> dict[str, Tensor]:
+    """One Adam step with a clipped gradient. If anything is not finite, weights and optimiser stay as they are."""
+    optimizer.zero_grad()
+    loss.backward()
+    norms = {p: torch.linalg.vector_norm(p.grad) for p in optimizer.param_groups[0]["params"] if p.grad is not None}
+    norm = torch.stack(list(norms.values())).norm()
+    core_norm = torch.stack([torch.zeros_like(norm), *(norms[p] for p in agent.core.parameters())]).norm()
+    skipped = ~(norm + loss.detach() + log_ratio.sum()).isfinite()
+    # Fused Adam divides the gradient by grad_scale and does nothing if found_inf. An `if` would wait for the GPU.
+    vars(optimizer).update(grad_scale=(norm / agent.args.max_grad_norm).clamp(min=1), found_inf=skipped.float())
+    optimizer.step()
+    return dict(norm=norm, core_norm=core_norm, skipped=skipped)
+
+
+def minibatches(count: int, args: Args, device: torch.device) -> Iterator[Tensor]:
+    """Shuffled indices of `count` sequences, for every epoch. Each sequence is used once in an epoch."""
+    for _ in range(args.update_epochs):
+        yield from torch.randperm(count, device=device).tensor_split(min(args.num_minibatches, count))
+
+
+def update(agent: Agent, optimizer: Adam, batch: Batch, first_state: Tensor) -> list[dict[str, Tensor]]:
+    """Train on one rollout, a few whole environments at a time. Returns a record of each minibatch."""
+    args = agent.args
+    records: list[dict[str, Tensor]] = []
+    for envs in minibatches(len(first_state), args, agent.device):
+        loss, terms = ppo_loss(agent, Batch(*(x.index_select(1, envs) for x in batch)), first_state[envs])
+        if args.target_kl and records and args.target_kl < approx_kl(terms["log_ratio"], terms["real"]) < math.inf:
+            break
+        records.append(terms | gradient_step(agent, optimizer, loss, terms["log_ratio"]))
+    return records
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train an agent, evaluate it, and return the summary that is also saved as summary.json."""
+    if args.eval_only:
+        return evaluate_checkpoint(args)
+    agent = new_agent(args)
+    optimizer = Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+    constraint = None if args.cvar_limit is None else CvarConstraint(args.cvar_limit, args.cvar_alpha)
+    run = Run(agent, optimizer, constraint)
+
+    with run.training() as (envs, player):
+        while (progress := run.global_step / args.total_timesteps) < 1:
+            optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - progress if args.anneal_lr else 1)
+            rollout = collect_rollout(player, envs, args.num_steps)
+            batch, logs = make_batch(agent, rollout, constraint)
+            records = update(agent, optimizer, batch, rollout.first_state)
+            if constraint:
+                returns = [episode.discounted_return for episode in rollout.episodes]
+                logs |= constraint.update(returns, agent.return_stats.std, progress)
+            agent.observation_stats.update(rollout.observations[rollout.real])
+            run.record(rollout, logs | describe_update(records, args))
+    return run.finish()
+
+
+# ======================================================================================================================
+# The algorithm ends here. Below: statistics, environments, logs, checkpoints, evaluation and the command line.
+# ======================================================================================================================
+
+SCRIPT, FORMAT_VERSION = "distppo_categorical", 1
+NETWORK_SETTINGS = ("core", "hidden_size", "twin_critics", "normalize_returns", "num_atoms", "v_min", "v_max")
+CHECKPOINT_SECONDS = 15
+EVAL_STEP_LIMIT = 10_000  # for an episode of an environment that has no time limit
+
+
+class SettingError(ValueError):
+    """The run cannot start as asked: exit status 2."""
+
+
+class TrainingError(RuntimeError):
+    """The run cannot go on: exit status 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """SIGINT or SIGTERM arrived; the argument is its number."""
+
+
+def say(message: str) -> None:
+    print(("\r\033[K" if sys.stderr.isatty() else "") + message, file=sys.stderr)  # wipes the progress bar first
+
+
+def stack(items: Any) -> Any:
+    return torch.stack(items) if isinstance(items[0], Tensor) else np.array(items)
+
+
+# ---- Running statistics ----------------------------------------------------------------------------------------------
+
+
+class RunningStats(nn.Module):
+    """Mean and variance of all samples so far, in float64. A module, so that they are saved with the weights."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.count, self.mean, self.variance = 0, np.zeros(shape), np.zeros(shape)
+
+    def update(self, samples: Array) -> None:
+        if len(samples):
+            self.count += len(samples)
+            share, shift = len(samples) / self.count, samples.mean(0) - self.mean
+            self.mean = self.mean + share * shift
+            self.variance = (1 - share) * (self.variance + share * shift**2) + share * samples.var(0)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"count": self.count, "mean": torch.tensor(self.mean), "variance": torch.tensor(self.variance)}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.count, self.mean, self.variance = state["count"], state["mean"].numpy(), state["variance"].numpy()
+
+
+class ReturnStats(RunningStats):
+    @property
+    def std(self) -> float:
+        """Zero until the first reward. The floor is relative, so that the unit of reward never matters."""
+        return max(math.sqrt(self.variance), 1e-6 * abs(float(self.mean)))
+
+
+class ObservationStats(RunningStats):
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__(spaces.flatdim(space))
+        self.numeric = is_numeric(space)
+
+    def normalize(self, observations: Array) -> Array:
+        if not self.count:
+            return observations.clip(-10, 10)
+        scaled = ((observations - self.mean) / np.sqrt(self.variance + 1e-16)).clip(-10, 10)
+        return np.where(self.numeric, scaled, observations)  # one-hot and binary parts stay as they are
+
+
+# ---- Spaces and environments -----------------------------------------------------------------------------------------
+
+SIMPLE_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def children(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, spaces.Space]]:
+    return list(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
+
+
+def readable(space: spaces.Space, ignored: list[str]) -> spaces.Space:
+    """An observation space without its text entries, whose keys are added to `ignored`."""
+    if isinstance(space, spaces.Dict):
+        text = [key for key, part in space.items() if isinstance(part, spaces.Text) or part.dtype == np.dtype(str)]
+        ignored += text
+        if parts := [(key, readable(part, ignored)) for key, part in space.items() if key not in text]:
+            return spaces.Dict(parts)
+    elif isinstance(space, spaces.Tuple) and space:
+        return spaces.Tuple(readable(part, ignored) for part in space)
+    elif isinstance(space, SIMPLE_SPACES):
+        return space
+    raise SettingError(
+        f"cannot observe a {type(space).__name__} space: {space}. Wrap the environment so that it gives Box, "
+        "Discrete, MultiDiscrete or MultiBinary observations, or a Dict or Tuple of those."
+    )
+
+
+def is_numeric(space: spaces.Space) -> Array:
+    """Which columns of a flattened observation come from a Box."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return np.concatenate([is_numeric(part) for _, part in children(space)])
+    return np.full(spaces.flatdim(space), isinstance(space, spaces.Box))
+
+
+def choices(space: Any) -> tuple[Array, Array]:
+    """The first value, and the number of values, of each entry of a discrete space."""
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(space.shape, int).ravel(), np.full(space.shape, 2).ravel()
+    sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return np.ravel(space.start).astype(int), np.ravel(sizes).astype(int)
+
+
+def one_hot(columns: Array, width: int) -> Array:
+    rows = np.zeros((len(columns), width), np.float32)
+    rows[np.arange(len(columns))[:, None], columns] = 1
+    return rows
+
+
+def as_member(space: Any, rows: Array) -> Array:
+    """Flat actions [N, size] in the shape and dtype of their space."""
+    return (rows if space.dtype.kind == "f" else rows.round()).astype(space.dtype).reshape(len(rows), *space.shape)
+
+
+def flatten(space: spaces.Space, observations: Any, count: int) -> Array:
+    """gymnasium.spaces.flatten for `count` observations at once, and with a check of discrete values."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return np.hstack([flatten(part, observations[key], count) for key, part in children(space)])
+    rows = np.array(observations, dtype=float).reshape(count, -1)
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return rows
+    starts, sizes = choices(space)
+    if (outside := ~((starts <= rows) & (rows < starts + sizes)).all(1)).any():
+        raise TrainingError(f"environment {outside.argmax()} gave the observation {rows[outside][0]}, outside {space}")
+    return one_hot(rows.astype(int) - starts + sizes.cumsum() - sizes, sizes.sum()).astype(float)
+
+
+class Tidy(gym.Wrapper):
+    """Removes what would crash Gymnasium's vector loop: text observations, infos, and rewards that are arrays."""
+
+    def __init__(self, env: gym.Env, main_pid: int) -> None:
+        super().__init__(env)
+        self.ignored: list[str] = []
+        self.observation_space = readable(env.observation_space, self.ignored)
+        if os.getpid() != main_pid:  # a worker must outlive Ctrl-C, until the main process has saved and closes it
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        return self.env.reset(**kwargs)[0], {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, _ = self.env.step(action)
+        return observation, np.asarray(reward).item(), bool(terminated), bool(truncated), {}
+
+
+def env_kwargs(args: Args) -> dict[str, Any]:
+    try:
+        kwargs = json.loads(args.env_kwargs)
+        limit = kwargs.get("max_episode_steps", 1)
+    except (ValueError, AttributeError):
+        raise SettingError(f'--env-kwargs must be one JSON object, like {{"n": 5}}, got {args.env_kwargs}') from None
+    if limit in (None, -1):
+        return kwargs | {"max_episode_steps": -1}
+    if type(limit) is not int or limit < 1:
+        raise SettingError(f"--env-kwargs: max_episode_steps must be a positive integer or null, got {limit}")
+    return kwargs
+
+
+def make_env(args: Args, **extra: Any) -> Tidy:
+    """One environment. Mistakes in the settings become SettingErrors; its own exceptions pass through."""
+    if ":" in args.env_id and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        if args.env_id.count(":") > 1 or args.env_id.startswith((":", ".")):
+            raise gym.error.Error("expected Id or module:Id")
+        return Tidy(gym.make(args.env_id, **{"disable_env_checker": True} | env_kwargs(args) | extra), os.getpid())
+    except (gym.error.Error, ModuleNotFoundError) as error:
+        raise SettingError(f"cannot make --env-id {args.env_id}: {error}") from error
+    except TypeError as error:
+        reason = str(error).split(" was raised from")[0]
+        if "unexpected keyword argument" in reason or "required positional" in reason or "takes no arg" in reason:
+            raise SettingError(f"--env-kwargs do not fit {args.env_id}: {reason}") from error
+        raise
+
+
+def make_vector_env(agent: Agent, count: int, **extra: Any) -> gym.vector.VectorEnv:
+    """The environment's native vector form if it can serve, since that is much faster, and otherwise Gymnasium's."""
+    args, kwargs, pid = agent.args, env_kwargs(agent.args) | extra, os.getpid()
+    plain = not args.async_envs and "max_episode_steps" not in kwargs  # native forms mishandle a changed time limit
+    if plain and agent.env_spec and agent.env_spec.vector_entry_point:
+        native, next_step = gym.make_vec(args.env_id, count, **kwargs), gym.vector.AutoresetMode.NEXT_STEP
+        if native.metadata.get("autoreset_mode", next_step) == next_step:
+            return native
+        native.close()
+    mode, kwargs = "async" if args.async_envs else "sync", {"disable_env_checker": True} | kwargs
+    return gym.make_vec(args.env_id, count, mode, wrappers=[lambda env: Tidy(env, pid)], **kwargs)
+
+
+class Episode(NamedTuple):
+    env: int
+    total_reward: float
+    discounted_return: float
+    length: int
+    truncated: bool
+    first_observation: Array
+
+
+class Envs:
+    """A vector environment that flattens and checks what it returns, and keeps each episode's score."""
+
+    def __init__(self, agent: Agent, count: int, seed: int, signals: list[int], **extra: Any) -> None:
+        self.vector = make_vector_env(agent, count, **extra)
+        self.space, self.count, self.signals, self.steps = agent.observation_space, count, signals, 0
+        self.ended, self.totals, self.lengths = np.zeros(count, bool), np.zeros(count), np.zeros(count, int)
+        self.observe(self.vector.reset(seed=seed)[0], self.totals)
+        self.first_observations = self.observations.copy()
+
+    def observe(self, observations: Any, rewards: Array) -> None:
+        self.observations = flatten(self.space, observations, self.count)
+        if not math.isfinite(self.observations.sum() + rewards.sum()):
+            index = np.isfinite(self.observations.sum(1) + rewards).argmin()
+            culprit = "observation" if math.isfinite(rewards[index]) else "reward"
+            raise TrainingError(f"environment {index} gave a non-finite {culprit} at its step {self.steps}")
+
+    def step(self, actions: Array) -> tuple[Array, Array]:
+        if self.signals:
+            raise Interrupted(self.signals[0])
+        observations, rewards, terminated, truncated, _ = self.vector.step(actions)
+        rewards, self.steps = np.array(rewards, float), self.steps + 1
+        self.observe(observations, rewards)
+        self.totals += rewards
+        self.lengths += 1
+        if self.ended.any():  # those were reset
+            self.totals[self.ended] = self.lengths[self.ended] = 0
+            self.first_observations[self.ended] = self.observations[self.ended]
+        self.ended = np.logical_or(terminated, truncated)
+        return rewards, np.array(terminated, bool)
+
+    def finished_episodes(self, discounted: Array, terminated: Array) -> list[Episode]:
+        totals, lengths, firsts = self.totals, self.lengths, self.first_observations
+        return [
+            Episode(i, totals.item(i), discounted.item(i), lengths.item(i), not terminated[i], firsts[i].copy())
+            for i in self.ended.nonzero()[0].tolist()
+        ]
+
+    def close(self) -> None:
+        self.vector.close()
+
+
+# ---- Settings --------------------------------------------------------------------------------------------------------
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_types(args: Args) -> None:
+    """Refuse what the annotations of Args do not allow, and NaN and infinity. A Path and a dict are converted."""
+    if isinstance(args.run_dir, Path):
+        args.run_dir = str(args.run_dir)
+    if isinstance(args.env_kwargs, dict):
+        args.env_kwargs = json.dumps(args.env_kwargs)
+    for name, hint in get_type_hints(Args).items():
+        value, options = getattr(args, name), get_args(hint) or (hint,)
+        if get_origin(hint) is Literal:
+            require(args, f"one of {', '.join(options)}", options.__contains__, name)
+        elif not isinstance(value, (*options, int) if float in options else options):
+            raise SettingError(f"{flag(name)} must be of type {options[0].__name__}, got {value!r}")
+        elif isinstance(value, float):
+            require(args, "finite", math.isfinite, name)
+    require(args, "a whole number", lambda x: x == int(x), "total_timesteps")
+    args.total_timesteps = int(args.total_timesteps)
+    env_kwargs(args)
+    if (args.resume or args.eval_only) and not args.run_dir:
+        raise SettingError("--resume and --eval-only need --run-dir")
+
+
+def require(args: Args, wanted: str, holds: Any, names: str) -> None:
+    for name in names.split():
+        if (value := getattr(args, name)) is not None and not holds(value):
+            raise SettingError(f"{flag(name)} must be {wanted}, got {value}")
+
+
+def idle_settings(args: Args) -> dict[str, tuple[bool, str]]:
+    """For settings that depend on another: whether they are idle, and the reason."""
+    if args.eval_only:
+        used = ("eval", "env", "cvar", "seed", "run", "device", "threads", "num_envs", "async", "gamma", "capture")
+        return {name: (not name.startswith(used), "with --eval-only") for name in vars(args) if was_typed(name)}
+    return {
+        "vf_clip_mode": (args.clip_range_vf is None, "without --clip-range-vf"),
+        "vf_clip_std_factor": (
+            args.clip_range_vf is None or args.vf_clip_mode != "mean_and_variance",
+            "without --clip-range-vf and --vf-clip-mode mean_and_variance",
+        ),
+        "bootstrap_truncation": (args.cvar_limit is not None, "with --cvar-limit, where a time limit is the end"),
+        "vf_clip_reduction": (args.clip_range_vf is None or not args.twin_critics, "without two clipped critics"),
+        "eval_greedy": (not args.eval_episodes and not args.capture_video, "with --eval-episodes 0"),
+    }
+
+
+def was_typed(name: str) -> bool:
+    words = {word.split("=")[0].replace("_", "-").replace("--no-", "--") for word in sys.argv}
+    return flag(name) in words
+
+
+def pick_device(args: Args) -> torch.device:
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise SettingError("--device cuda: torch finds no GPU here; use --device cpu")
+    return torch.device("cuda" if args.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def check_memory(args: Args, observation_size: int) -> None:
+    """Refuse at once what would otherwise be killed minutes later. The estimate is on the low side."""
+    steps = 0 if args.eval_only else args.num_envs * args.num_steps
+    needed = steps * (24 * observation_size + 16 * args.hidden_size) + 48 * args.hidden_size**2
+    if hasattr(os, "sysconf") and needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise SettingError(
+            f"a rollout of {steps:,} steps needs over {needed / 2**30:,.0f} GiB of memory, and this machine has "
+            f"{memory / 2**30:.0f} GiB; lower --num-envs, --num-steps or --hidden-size"
+        )
+
+
+def seed_everything(*keys: int) -> int:
+    """Seed the global generators, and return a seed for environments.
+
+    Hashed, because Gymnasium gives environment i the seed `seed + i`: runs 1 and 2 would share most of their streams.
+    """
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0] >> 1)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    return seed
+
+
+def build_agent(args: Args) -> tuple[Agent, list[str]]:
+    """An untrained agent for the environment, and the observation keys that it ignores."""
+    with closing(make_env(args)) as env:
+        if not isinstance(env.action_space, SIMPLE_SPACES):
+            raise SettingError(
+                f"cannot act in a {type(env.action_space).__name__} space: {env.action_space}. Wrap the environment "
+                "so that it takes Box, Discrete, MultiDiscrete or MultiBinary actions."
+            )
+        check_memory(args, spaces.flatdim(env.observation_space))
+        return Agent(args, env), env.ignored
+
+
+def new_agent(args: Args) -> Agent:
+    """Check all that can be checked before training starts, seed, and build the agent."""
+    args = replace(args)  # validates again, in case a field was assigned later
+    for name, (idle, reason) in idle_settings(args).items():
+        if idle and (was_typed(name) or getattr(args, name) != getattr(Args, name)):
+            say(f"warning: {flag(name)} has no effect {reason}")
+    torch.set_num_threads(args.threads)
+    seed_everything(args.seed)
+    agent, ignored = build_agent(args)
+    if ignored:
+        say(f"note: ignoring the text in observation key {', '.join(map(repr, ignored))}")
+    if args.capture_video:
+        check_video(args)
+    return agent
+
+
+# ---- Logs ------------------------------------------------------------------------------------------------------------
+
+
+def describe_advantages(advantages: Array, values: Array) -> dict[str, float]:
+    spread, return_variance = (advantages.std(), (advantages + values).var()) if len(values) else (0.0, 0.0)
+    explained = 1 - spread**2 / return_variance if return_variance else 0.0
+    return {"train/advantages_std_raw": spread, "train/explained_variance": explained}
+
+
+def describe_update(records: list[dict[str, Tensor]], args: Args) -> dict[str, float]:
+    """Averages over the real samples of all minibatches that were applied, and counts for those that were not."""
+    skipped = torch.stack([record["skipped"] for record in records]).tolist()
+    logs: dict[str, float] = {"train/minibatches": len(records)}
+    if any(skipped):
+        log_ratio = torch.cat([record["log_ratio"] for record in records])
+        nans, infs = int(log_ratio.isnan().sum()), int(log_ratio.isinf().sum())
+        logs |= {"error/log_ratio_nan_samples": nans, "error/log_ratio_inf_samples": infs}
+        logs |= {"error/log_ratio_nan_count": nans + infs, "error/log_ratio_nan_or_inf": int(nans + infs > 0)}
+        logs["error/skipped_minibatches"] = sum(skipped)
+    if not (applied := [record for record, skip in zip(records, skipped, strict=True) if not skip]):
+        return logs
+    terms = {name: torch.cat([torch.atleast_1d(record[name]) for record in applied]) for name in applied[0]}
+    weights = terms["real"] / terms["real"].sum().clamp(min=1)
+    means = {
+        "policy_loss": weights @ terms["policy"],
+        "value_loss": weights @ terms["value"],
+        "entropy": weights @ terms["entropy"],
+        "approx_kl": approx_kl(terms["log_ratio"], terms["real"]),
+        "clip_fraction": weights @ (terms["log_ratio"].expm1().abs() > args.clip_coef).float(),
+        "vf_clip_fraction": (weights @ (terms["moved"] > 0).float()).mean(),
+        "grad_norm": terms["norm"].mean(),
+        "recurrent_grad_norm": terms["core_norm"].mean(),
+        "replay_error": applied[0]["log_ratio"].abs().max(),
+    }
+    for number, loss in enumerate(weights @ terms["unclipped"].maximum(terms["clipped"]), start=1):
+        means[f"twin_critic_{number}_loss"] = loss
+    return logs | {f"train/{name}": mean.item() for name, mean in means.items()}
+
+
+@contextmanager
+def noting_signals() -> Iterator[list[int]]:
+    """Collect SIGINT and SIGTERM instead of dying. Envs.step raises at the next step, never inside an update."""
+    signals: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, lambda number, _: signals.append(number)) for number in numbers}
+    try:
+        yield signals
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class Run:
+    """A run's folder and counters: TensorBoard, the progress bar, checkpoints and the summary."""
+
+    def __init__(self, agent: Agent, optimizer: Adam, constraint: CvarConstraint | None) -> None:
+        self.agent, self.optimizer, self.controller, self.args = agent, optimizer, constraint, agent.args
+        self.global_step = self.updates = self.skipped_minibatches = self.failed_updates = 0
+        self.train_seconds = 0.0
+        self.recent_returns: deque[float] = deque(maxlen=100)
+        self.next_histogram = 0
+        self.warned_about_support = False
+        name = f"{self.args.env_id.split(':')[-1].replace('/', '-')}__{SCRIPT}__{self.args.seed}"
+        self.folder = Path(self.args.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}_{os.urandom(2).hex()}")
+        self.checkpoint = load_into(agent) if self.args.resume else None
+        if self.checkpoint:
+            self.optimizer.load_state_dict(self.checkpoint["optimizer"])
+            vars(self).update(self.checkpoint["counters"])
+            self.recent_returns.extend(self.checkpoint["recent_returns"])
+            if self.controller:
+                self.controller.load_state_dict(self.checkpoint["controller"])
+        elif (self.folder / "checkpoint.pt").exists():
+            raise SettingError(f"{self.folder} already holds a run; add --resume, or choose another --run-dir")
+
+    @contextmanager
+    def training(self) -> Iterator[tuple[Envs, Player]]:
+        """Open the environments and the log; save a checkpoint first, last, and when interrupted."""
+        args, seed = self.args, seed_everything(self.args.seed, 1, self.global_step)
+        if self.checkpoint:
+            torch.set_rng_state(self.checkpoint["random_state"])
+        with noting_signals() as signals, closing(Envs(self.agent, args.num_envs, seed, signals)) as envs:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                # purge_step hides what a killed run logged after its last checkpoint.
+                self.writer = SummaryWriter(self.folder, purge_step=self.global_step + 1, max_queue=1000, flush_secs=10)
+            except OSError as error:
+                raise SettingError(f"cannot write to --run-dir {self.folder}: {error}") from error
+            try:
+                self.save()
+                self.started, self.shown = time.perf_counter() - self.train_seconds, time.perf_counter()
+                yield envs, Player(self.agent, args.num_envs, seed + args.num_envs)
+                self.save()
+                if signals:
+                    raise Interrupted(signals[0])
+            except Interrupted:
+                self.save()
+                say(f"Interrupted at step {self.global_step:,}. Continue with --resume --run-dir {self.folder}")
+                raise
+            finally:
+                with suppress(OSError):  # a full disk has been reported already
+                    self.writer.close()
+
+    def record(self, rollout: Rollout, logs: dict[str, float]) -> None:
+        """Count, log and, when it is time, save after one update."""
+        self.global_step += int(rollout.real.sum())
+        self.updates += 1
+        self.train_seconds = time.perf_counter() - self.started
+        logs["charts/SPS"] = self.global_step / self.train_seconds
+        logs["charts/learning_rate"] = self.optimizer.param_groups[0]["lr"]
+        logs["train/return_std"] = self.agent.return_stats.std
+        if returns := [episode.total_reward for episode in rollout.episodes]:
+            self.recent_returns.extend(returns)
+            logs["charts/episodic_return"] = float(np.mean(returns))
+            logs["charts/episodic_length"] = float(np.mean([episode.length for episode in rollout.episodes]))
+        with reporting_write_errors(self.folder):
+            for tag, value in logs.items():
+                self.writer.add_scalar(tag, value, self.global_step)
+            if returns and self.updates >= self.next_histogram:
+                log_histograms(self.writer, self.agent, rollout.episodes, self.global_step)
+                self.next_histogram = self.updates + 10
+        self.warn(logs)
+        self.show_progress()
+        if not self.failed_updates and time.perf_counter() - self.saved >= CHECKPOINT_SECONDS:
+            self.save()
+
+    def warn(self, logs: dict[str, float]) -> None:
+        outside = logs["train/target_mass_outside_support"]
+        if outside > 0.05 and not self.warned_about_support:
+            self.warned_about_support = True
+            say(f"warning: {outside:.0%} of the targets lie outside {self.args.support}; widen --v-min and --v-max")
+        skipped = int(logs.get("error/skipped_minibatches", 0))
+        self.skipped_minibatches += skipped
+        self.failed_updates = self.failed_updates + 1 if skipped == logs["train/minibatches"] else 0
+        if skipped:
+            say(f"warning: step {self.global_step:,}: skipped {skipped} minibatches with a non-finite loss or gradient")
+        if self.failed_updates == 3:
+            raise TrainingError("every minibatch of three updates in a row was non-finite; try a lower --learning-rate")
+
+    def show_progress(self) -> None:
+        share, terminal = min(1, self.global_step / self.args.total_timesteps), sys.stderr.isatty()
+        if share == 1 or time.perf_counter() - self.shown > (0.2 if terminal else 10):
+            self.shown, latest = time.perf_counter(), list(self.recent_returns)[-20:]
+            line = f"{share:4.0%}  step {self.global_step:,}  return {f'{np.mean(latest):.4g}' if latest else '-'}"
+            line += f"  {self.global_step / self.train_seconds:,.0f} steps/s"
+            bar = f"\r\033[K[{'#' * int(20 * share):20}] " if terminal else ""
+            print(bar + line, end="" if terminal and share < 1 else "\n", file=sys.stderr, flush=True)
+
+    def save(self) -> None:
+        counters = ("global_step", "updates", "train_seconds", "skipped_minibatches")
+        checkpoint = {
+            "format_version": FORMAT_VERSION,
+            "script": SCRIPT,
+            "args": json.loads(json.dumps(asdict(self.args))),  # plain Python values, for weights_only=True
+            "agent": self.agent.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "controller": self.controller.state_dict() if self.controller else None,
+            "counters": {name: getattr(self, name) for name in counters},
+            "recent_returns": list(self.recent_returns),
+            "random_state": torch.get_rng_state(),
+        }
+        torch.save(checkpoint, buffer := io.BytesIO())
+        write_atomically(self.folder / "checkpoint.pt", buffer.getvalue())
+        with reporting_write_errors(self.folder):
+            self.writer.flush()
+        self.saved = time.perf_counter()
+
+    def finish(self) -> dict[str, Any]:
+        """Evaluate, write summary.json and tell the user."""
+        episodes = play_episodes(self.agent)
+        summary = {
+            "args": asdict(self.args) | {"run_dir": str(self.folder)},
+            "global_step": self.global_step,
+            "train_seconds": self.train_seconds,
+            "skipped_minibatches": self.skipped_minibatches,
+            "train_return": float(np.mean(self.recent_returns)) if self.recent_returns else None,
+            "eval": describe_episodes(self.agent, episodes),
+        }
+        write_atomically(self.folder / "summary.json", json.dumps(summary, allow_nan=False).encode())
+        if episodes:
+            print(report(summary["eval"], episodes, self.args))
+        if self.args.capture_video:
+            record_video(self.agent, self.folder)
+        print(f"Saved in {self.folder}\nView with: tensorboard --logdir {self.folder}")
+        return summary
+
+
+# ---- Checkpoints -----------------------------------------------------------------------------------------------------
+
+
+@contextmanager
+def reporting_write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TrainingError(f"cannot write {path}: {error}. The last checkpoint is intact.") from error
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Whenever the process dies, `path` holds either all of the old content or all of the new."""
+    partial = path.with_suffix(".partial")
+    with reporting_write_errors(path):
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
+    path = Path(run_dir) / "checkpoint.pt"
+    if not path.is_file():
+        raise SettingError(f"there is no checkpoint at {path}; check --run-dir, or start a new run there")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        version = int(checkpoint["format_version"])
+    except Exception as error:  # torch raises many kinds, depending on where the file is broken
+        raise SettingError(f"{path} is damaged or is no checkpoint; restore a copy, or start a new run") from error
+    if version > FORMAT_VERSION:
+        raise SettingError(f"{path} has the newer format {version}; update this script, which reads {FORMAT_VERSION}")
+    if checkpoint.get("script") != SCRIPT:
+        raise SettingError(f"{path} was written by {checkpoint.get('script')}, not {SCRIPT}; open it with that script")
+    return checkpoint
+
+
+def saved_args(run_dir: str | Path, **changes: Any) -> Args:
+    """The settings of a saved run, with changes: train(saved_args(folder, resume=True)) continues it."""
+    return Args(**read_checkpoint(run_dir)["args"] | {"run_dir": str(run_dir), "resume": False} | changes)
+
+
+def load_into(agent: Agent) -> dict[str, Any]:
+    """Give the agent the weights and statistics in its --run-dir, if they fit. Returns the whole checkpoint."""
+    checkpoint = read_checkpoint(str(agent.args.run_dir))
+    saved, now = checkpoint["args"], asdict(agent.args)
+    changed = [name for name in saved if now[name] != saved[name] and name not in ("run_dir", "resume", "eval_only")]
+    changes = ", ".join(f"{flag(name)} from {saved[name]} to {now[name]}" for name in changed)
+    try:
+        agent.load_state_dict(checkpoint["agent"])
+        fits = not set(changed) & set(NETWORK_SETTINGS)
+    except RuntimeError:
+        fits = False
+    if not fits:
+        raise SettingError(f"the saved network cannot take a change of {changes or 'spaces'}; start a new run")
+    if agent.args.resume and changes:
+        say(f"note: changing {changes}")
+    return checkpoint
+
+
+# ---- Evaluation ------------------------------------------------------------------------------------------------------
+
+
+def step_limit(agent: Agent) -> dict[str, int]:
+    """Keyword arguments that make sure that every episode ends."""
+    return {} if agent.env_spec and agent.env_spec.max_episode_steps else {"max_episode_steps": EVAL_STEP_LIMIT}
+
+
+def play_episodes(agent: Agent) -> list[Episode]:
+    """Play a fixed number of episodes in each environment. Taking the first to finish would favour short ones."""
+    args, episodes = agent.args, []
+    if not args.eval_episodes:
+        return []
+    count, seed, limit = min(args.num_envs, args.eval_episodes), seed_everything(args.seed, 2), step_limit(agent)
+    left = [len(range(i, args.eval_episodes, count)) for i in range(count)]
+    player = Player(agent, count, seed + count, args.eval_greedy)
+    with noting_signals() as signals, closing(Envs(agent, count, seed, signals, **limit)) as envs:
+        while any(left):
+            for episode in collect_rollout(player, envs, 16).episodes:
+                if left[episode.env]:
+                    left[episode.env] -= 1
+                    episodes.append(episode)
+    if limit and (cut := sum(episode.truncated and episode.length == EVAL_STEP_LIMIT for episode in episodes)):
+        say(f"note: {cut} episodes were stopped at the step limit of {EVAL_STEP_LIMIT:,}; max_episode_steps sets it")
+    return episodes
+
+
+@torch.inference_mode()
+def first_features(agent: Agent, episodes: list[Episode]) -> Tensor:
+    return Player(agent, len(episodes), 0).peek(np.array([episode.first_observation for episode in episodes]))
+
+
+def log_histograms(writer: SummaryWriter, agent: Agent, episodes: list[Episode], step: int) -> None:
+    """What the critic expects at these episodes' starts, beside the discounted returns that they had."""
+    predicted = agent.predict(first_features(agent, episodes)).sample(32)
+    realised = np.array([episode.discounted_return for episode in episodes])
+    for tag, returns in {"returns/predicted": predicted, "returns/realised": realised}.items():
+        writer.add_histogram(tag, returns.astype(np.float32), step, bins="sturges")
+
+
+def describe_episodes(agent: Agent, episodes: list[Episode]) -> dict[str, Any] | None:
+    """The `eval` object of summary.json."""
+    if not episodes:
+        return None
+    returns = [episode.total_reward for episode in episodes]
+    discounted = [episode.discounted_return for episode in episodes]
+    predicted = agent.predict(first_features(agent, episodes))
+    alpha, limit = agent.args.cvar_alpha, agent.args.cvar_limit
+    cvar, stderr = sample_cvar(np.array(discounted), alpha)
+    return {
+        "returns": returns,
+        "discounted_returns": discounted,
+        "lengths": [episode.length for episode in episodes],
+        "mean": float(np.mean(returns)),
+        "std": float(np.std(returns)),
+        "predicted_mean": float(predicted.mean().mean()),
+        "predicted_std": float(predicted.std().mean()),
+        "predicted_cvar": float(predicted.cvar(alpha).mean()),
+        "cvar": cvar,
+        "cvar_stderr": stderr,
+        "cvar_limit_met": None if limit is None else cvar >= limit or math.isclose(cvar, limit),
+    }
+
+
+def report(result: Any, episodes: list[Episode], args: Args) -> str:
+    realised = np.mean(result["discounted_returns"])
+    lines = [
+        f"Evaluation: return {result['mean']:.4g} +/- {result['std']:.3g} (std) over {len(episodes)} episodes",
+        f"Discounted return: predicted {result['predicted_mean']:.4g}, realised {realised:.4g}",
+    ]
+    if args.bootstrap_truncation and args.cvar_limit is None and any(episode.truncated for episode in episodes):
+        lines[-1] += " (episodes were truncated, and the prediction looks past the time limit)"
+    cvar = f"{result['cvar']:.4g} +/- {result['cvar_stderr']:.2g} (standard error)"
+    lines.append(f"CVaR at {args.cvar_alpha:g}: predicted {result['predicted_cvar']:.4g}, realised {cvar}")
+    if args.cvar_limit is not None:
+        lines.append(f"CVaR limit of {args.cvar_limit:g}: {'met' if result['cvar_limit_met'] else 'not met'}")
+        if len(episodes) * args.cvar_alpha < 10 or abs(result["cvar"] - args.cvar_limit) < 2 * result["cvar_stderr"]:
+            lines[-1] += ", but it takes more --eval-episodes to be sure"
+        if not result["cvar_limit_met"]:
+            say("warning: the CVaR limit was not met; it may be unreachable, or need more --total-timesteps")
+    return "\n".join(lines)
+
+
+def evaluate_checkpoint(args: Args) -> dict[str, Any]:
+    agent = new_agent(args)
+    counters = load_into(agent)["counters"]
+    episodes = play_episodes(agent)
+    if result := describe_episodes(agent, episodes):
+        say(report(result, episodes, args))
+    if args.capture_video:
+        record_video(agent, Path(str(args.run_dir)))
+    return {"args": asdict(args), "global_step": counters["global_step"], "eval": result}
+
+
+class Policy:
+    """A trained agent for your own loop. Call reset() before each episode, then act() at each step."""
+
+    def __init__(self, agent: Agent, greedy: bool, seed: int) -> None:
+        self.agent, self.player = agent, Player(agent, 1, seed, greedy)
+        self.reset()
+
+    def reset(self) -> None:
+        self.player.forget(np.array([True]))
+        self.features: Tensor | None = None
+
+    @torch.inference_mode()
+    def act(self, observation: Any, reward: float = 0.0) -> Any:
+        """The action for an observation, both in the environment's own spaces. `reward` is that of the last step."""
+        row = flatten(self.agent.observation_space, observation, 1)
+        if row.size != len(self.agent.observation_stats.mean) or not np.isfinite(row + reward).all():
+            raise ValueError(f"expected a finite reward and one finite observation of {self.agent.observation_space}")
+        if self.features is not None:
+            self.player.receive(np.ravel(reward))
+        _, self.features, actions = self.player.act(row)
+        return actions[0] if isinstance(self.agent.actions.space, spaces.Discrete) else actions[0, ...]
+
+    def predict(self) -> Distribution:
+        """The lower critic's distribution of the discounted return from the last observation on, in reward units."""
+        if self.features is None:
+            raise ValueError("call act() before predict()")
+        return self.agent.predict(self.features[0])
+
+
+def load_policy(run_dir: str | Path, greedy: bool | None = None, seed: int = 0) -> Policy:
+    """The policy of a saved run, on the CPU. It samples its actions, unless `greedy` or the run's --eval-greedy."""
+    agent, _ = build_agent(saved_args(run_dir, device="cpu", eval_only=True))
+    load_into(agent)
+    return Policy(agent, agent.args.eval_greedy if greedy is None else greedy, seed)
+
+
+def check_video(args: Args) -> None:
+    cure = 'pip install moviepy "gymnasium[classic-control]"'
+    if not importlib.util.find_spec("moviepy"):
+        raise SettingError(f"--capture-video needs moviepy: {cure}")
+    with closing(make_env(args)) as env:
+        if "rgb_array" not in env.metadata.get("render_modes", ()):
+            raise SettingError(f"--capture-video: {args.env_id} has no rgb_array render mode")
+    with closing(make_env(args, render_mode="rgb_array")) as env:
+        env.reset()
+        try:
+            env.render()
+        except gym.error.DependencyNotInstalled as error:
+            raise SettingError(f"--capture-video: {error}") from error
+
+
+def record_video(agent: Agent, run_dir: Path) -> None:
+    args, seed = agent.args, seed_everything(agent.args.seed, 3)
+    folder = next(path for n in itertools.count(1) if not (path := run_dir / "videos" / str(n)).exists())
+    policy = Policy(agent, args.eval_greedy, seed + 1)
+    env: gym.Env = make_env(args, render_mode="rgb_array", **step_limit(agent))
+    with gym.wrappers.RecordVideo(env, str(folder), name_prefix="policy") as env:
+        observation, reward, terminated, truncated = env.reset(seed=seed)[0], 0.0, False, False
+        while not (terminated or truncated):
+            observation, reward, terminated, truncated, _ = env.step(policy.act(observation, reward))
+    say(f"Video saved in {folder}")
+
+
+# ---- Command line ----------------------------------------------------------------------------------------------------
+
+
+def parse_args() -> Args:
+    """With --resume or --eval-only, the checkpoint's settings are the defaults."""
+    first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    first.add_argument("--run-dir", "--run_dir")
+    first.add_argument("--resume", "--eval-only", "--eval_only", action="store_true")
+    known, _ = first.parse_known_args()
+    return tyro.cli(Args, default=saved_args(known.run_dir) if known.resume and known.run_dir else Args())
+
+
+def main() -> None:
+    try:
+        args = parse_args()
+        with redirect_stdout(sys.stderr if args.eval_only else sys.stdout):  # an environment's prints are no JSON
+            summary = train(args)
+        if args.eval_only:
+            print(json.dumps(summary["eval"]))
+    except (SettingError, TrainingError) as error:
+        say(f"error: {error}")
+        sys.exit(2 if isinstance(error, SettingError) else 1)
+    except KeyboardInterrupt as interrupt:
+        sys.exit(128 + (interrupt.args[0] if interrupt.args else signal.SIGINT))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""GAE, advantage normalisation, the policy loss and minibatches."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from support import TINY, logged, train
+
+
+def naive_gae(rewards, values, terminal, ended, gamma, lam):
+    result = np.zeros_like(rewards)
+    for start, env in np.ndindex(*rewards.shape):
+        for t in range(start, len(rewards)):
+            future = 0 if terminal[t, env] else values[t + 1, env]
+            result[start, env] += (gamma * lam) ** (t - start) * (rewards[t, env] + gamma * future - values[t, env])
+            if ended[t, env]:
+                break
+    return result
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_gae_equals_the_sum_of_td_errors(script, seed):
+    rng = np.random.default_rng(seed)
+    ended = rng.random((20, 3)) < 0.2
+    inputs = rng.normal(size=(20, 3)), rng.normal(size=(21, 3)), ended & (rng.random((20, 3)) < 0.5), ended
+    gamma, lam = rng.random(2)
+    np.testing.assert_allclose(script.gae(*inputs, gamma, lam), naive_gae(*inputs, gamma, lam), atol=1e-12)
+
+
+def test_truncation_bootstraps_and_termination_does_not(script):
+    rewards, values = np.array([[1.0, 1], [50, 50]]), np.array([[2.0, 2], [10, 10], [0, 0]])
+    terminal, ended = np.array([[True, False], [False, False]]), np.array([[True, True], [False, False]])
+    assert script.gae(rewards, values, terminal, ended, 0.9, 1.0)[0].tolist() == [1 - 2, 1 + 9 - 2]
+
+
+def test_advantages_are_normalised_over_real_steps_alone(script):
+    result = script.normalize_advantages(np.array([1.0, 3, 1000]), np.array([True, True, False]), 1.0)
+    assert result.tolist() == [-1, 1, 0]
+
+
+@pytest.mark.parametrize("advantages", [np.full(100, 0.1, np.float32), np.array([5.0]), np.array([0, 1e-7])])
+def test_advantages_without_spread_become_zero(script, advantages):
+    assert not script.normalize_advantages(advantages, np.ones(len(advantages), bool), 1.0).any()
+
+
+def test_the_guard_is_relative_to_the_return_scale(script):
+    result = script.normalize_advantages(np.array([0, 1e-9]), np.ones(2, bool), 1e-9)
+    assert result == pytest.approx([-1, 1])
+
+
+def test_uniform_advantages_are_logged(script):
+    train(script, env_id="Toy-v0", env_kwargs={"scale": 0})
+    assert set(logged("warn/advantages_uniform_skipped_normalization")) == {1}
+    assert set(logged("train/advantages_std_raw")) == {0}
+
+
+def test_clipped_surrogate(script):
+    log_ratio = torch.tensor([1.5, 1.5, 0.5, 0.5]).log().requires_grad_()
+    loss = script.policy_loss(log_ratio, torch.tensor([1.0, -1, 1, -1]), 0.2)
+    loss.sum().backward()
+    assert loss.tolist() == pytest.approx([-1.2, 1.5, -0.5, 0.8])
+    assert log_ratio.grad.tolist() == pytest.approx([0, 1.5, -0.5, 0])
+
+
+def test_approximate_kl(script):
+    kl = script.approx_kl(torch.tensor([math.log(2), 0, 0]), torch.tensor([1.0, 1, 0]))
+    assert kl.item() == pytest.approx((2 - 1 - math.log(2)) / 2)
+
+
+def test_rare_first_steps_weigh_a_twentieth_and_common_ones_one(script):
+    real, first = np.arange(201) < 200, np.arange(201) < 2
+    assert script.critic_weights(real, first).tolist() == [5, 5, *[1] * 198, 0]
+    assert script.critic_weights(real, real).tolist() == real.tolist()
+
+
+@pytest.mark.parametrize(("sequences", "minibatches", "sizes"), [(7, 3, [3, 2, 2]), (2, 8, [1, 1])])
+def test_every_sequence_is_used_once_in_an_epoch(script, sequences, minibatches, sizes):
+    args = script.Args(num_minibatches=minibatches, update_epochs=1)
+    parts = list(script.minibatches(sequences, args, torch.device("cpu")))
+    assert [len(part) for part in parts] == sizes
+    assert sorted(torch.cat(parts).tolist()) == list(range(sequences))
+
+
+def test_target_kl_ends_an_update_at_the_minibatch(script):
+    train(script, target_kl=1e-12, run_dir="strict")
+    train(script, target_kl=10.0, run_dir="loose")
+    assert set(logged("train/minibatches", "strict")) == {1}
+    assert set(logged("train/minibatches", "loose")) == {TINY["num_minibatches"] * TINY["update_epochs"]}
+
+
+@pytest.mark.parametrize("total", [1, 100, 130])
+def test_learning_rate_falls_linearly_and_stays_positive(script, total):
+    summary = train(script, env_id="Toy-v0", env_kwargs={"length": 999}, total_timesteps=total, learning_rate=0.01)
+    starts = range(0, total, 64)
+    assert summary["global_step"] == 64 * len(starts)
+    assert logged("charts/learning_rate") == pytest.approx([0.01 * (1 - start / total) for start in starts])

@@ -1,0 +1,50 @@
+"""The benchmark's environments follow their stated rules."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import support  # noqa: F401
+from gymnasium.utils.env_checker import check_env
+
+# Each task's keyword arguments, its episode length, and a perfect player that looks only at the observations so far.
+QUIZZES = {
+    "DelayedCue-v0": ({"delay": 7}, 9, lambda seen: seen[0]),
+    "Copy-v0": ({"length": 3, "delay": 2}, 8, lambda seen: seen[max(0, len(seen) - 6)]),
+    "NBack-v0": ({"n": 3, "length": 6}, 9, lambda seen: seen[max(0, len(seen) - 4)]),
+    "AssociativeRecall-v0": ({"length": 4}, 9, lambda seen: seen[seen.index(seen[-1]) + 1] if len(seen) == 9 else 0),
+}
+
+
+def play(env, policy, episodes):
+    """The rewards of each episode."""
+    env.reset(seed=0)
+    rewards = []
+    for _ in range(episodes):
+        seen, done = [env.reset()[0]], False
+        rewards.append([])
+        while not done:
+            observation, reward, terminated, truncated, _ = env.step(policy(seen))
+            seen.append(observation)
+            rewards[-1].append(reward)
+            done = terminated or truncated
+    return np.array(rewards)
+
+
+@pytest.mark.parametrize("name", [*QUIZZES, "Endless-v0", "Noise-v0", "OneBet-v0", "Venture-v0", "HiddenLuck-v0"])
+def test_gymnasium_accepts_the_environment(name):
+    assert check_env(gym.make(name).unwrapped) is None
+
+
+@pytest.mark.parametrize("name", QUIZZES)
+def test_memory_earns_1_and_guessing_0(name):
+    kwargs, length, perfect = QUIZZES[name]
+    env = gym.make(name, symbols=3, **kwargs)
+    rewards = play(env, perfect, 20)
+    assert rewards.shape[1] == length and rewards.sum(1) == pytest.approx(1)
+    assert play(env, lambda seen: seen[-1] % 3, 1000).sum(1).mean() == pytest.approx(0, abs=0.08)
+
+
+def test_the_gambles_pay_at_their_odds():
+    assert play(gym.make("Venture-v0"), lambda _: 0, 2).tolist() == [[1] * 6] * 2
+    assert play(gym.make("Venture-v0"), lambda _: 1, 3000).mean() == pytest.approx(1.7, abs=0.1)
+    assert play(gym.make("HiddenLuck-v0"), lambda _: 1, 3000).mean(0) == pytest.approx([0.5, 1.125], abs=0.04)

@@ -1,0 +1,93 @@
+"""Saving, resuming, and refusing to load or overwrite the wrong thing."""
+
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import ALL, ROOT, checkpoint, command_line, events, logged, tiny_flags, train, weights
+
+
+def folder_content():
+    return {path: path.read_bytes() for path in Path("run").iterdir()}
+
+
+def test_resuming_continues_steps_learning_rate_and_curves(script):
+    settings = dict(env_id="Toy-v0", env_kwargs={"length": 999}, learning_rate=0.01, eval_episodes=0)
+    train(script, total_timesteps=128, **settings)
+    assert command_line(script, "--resume", "--run-dir", "run", "--total-timesteps", 256) == 0
+    assert [event.step for event in events().Scalars("train/policy_loss")] == [64, 128, 192, 256]
+    assert logged("charts/learning_rate") == pytest.approx([0.01, 0.005, 0.005, 0.0025])
+    assert checkpoint()["optimizer"]["state"][0]["step"] == 4 * 4
+    assert checkpoint()["agent"]["observation_stats._extra_state"]["count"] == 256
+
+
+def test_resuming_a_finished_run_changes_no_weight(script):
+    summary, before = train(script), weights()
+    assert script.train(script.saved_args("run", resume=True))["eval"] == summary["eval"]
+    assert torch.equal(weights(), before)
+
+
+def test_a_new_run_never_overwrites_a_checkpoint(script, capsys):
+    train(script)
+    before = folder_content()
+    assert command_line(script, *tiny_flags()) == 2
+    assert "--resume" in capsys.readouterr().err
+    assert folder_content() == before
+
+
+@pytest.mark.parametrize(
+    "flags", ["--hidden-size 8", "--core none", "--no-twin-critics", "--env-id Pendulum-v1", "--env-id Acrobot-v1"]
+)
+def test_a_change_of_shape_is_refused(script, flags, capsys):
+    train(script, total_timesteps=1)
+    before = folder_content()
+    assert command_line(script, "--resume", "--run-dir", "run", *flags.split()) == 2
+    assert flags.split()[0].replace("no-", "") in capsys.readouterr().err
+    assert folder_content() == before
+
+
+@pytest.mark.parametrize("fault", ["damaged", "newer format", "written by", "no checkpoint"])
+def test_an_unreadable_checkpoint_exits_with_2_and_stays_untouched(script, fault, capsys):
+    train(ALL[ALL.index(script) - 1] if fault == "written by" else script, total_timesteps=1)
+    path = Path("run/checkpoint.pt")
+    if fault == "damaged":
+        path.write_bytes(path.read_bytes()[:5000])
+    elif fault == "newer format":
+        torch.save(checkpoint() | {"format_version": script.FORMAT_VERSION + 1}, path)
+    elif fault == "no checkpoint":
+        torch.save({"weights": torch.zeros(3)}, path)
+    before = folder_content()
+    for flag in ("--resume", "--eval-only"):
+        assert command_line(script, flag, "--run-dir", "run") == 2
+        assert fault in capsys.readouterr().err
+    assert folder_content() == before
+
+
+def test_a_full_disk_keeps_the_previous_checkpoint(script, monkeypatch, capsys):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    train(script)
+    before = Path("run/checkpoint.pt").read_bytes()
+    monkeypatch.setattr("os.fsync", fail)
+    assert command_line(script, "--resume", "--run-dir", "run", "--total-timesteps", 500) == 1
+    assert "No space left" in capsys.readouterr().err
+    assert Path("run/checkpoint.pt").read_bytes() == before
+    assert not list(Path("run").glob("*.partial"))
+
+
+def test_a_format_1_checkpoint_opens_whole(script):
+    """These files are never rewritten: every later version must load them as they are."""
+    shutil.copytree(ROOT / "tests" / "checkpoints" / "format_1" / script.__name__, "run")
+    saved, recorded = checkpoint(), json.loads(Path("run/eval.json").read_text())
+    assert saved["format_version"] == 1
+    result = script.train(script.saved_args("run", eval_only=True))["eval"]
+    assert result["returns"] == recorded["returns"]
+    assert result["predicted_mean"] == pytest.approx(recorded["predicted_mean"], rel=1e-4)
+    script.train(script.saved_args("run", resume=True))
+    assert checkpoint()["controller"] == saved["controller"]
+    torch.testing.assert_close(checkpoint()["optimizer"]["state"], saved["optimizer"]["state"])
+    assert script.train(script.saved_args("run", resume=True, total_timesteps=2500))["global_step"] >= 2500

@@ -1,0 +1,89 @@
+"""Each core's fast sequence form against its plain step."""
+
+import pytest
+import torch
+from support import ALL, modes, perturb
+
+every_core = pytest.mark.parametrize(
+    "make",
+    [pytest.param(core, id=f"{s.__name__}-{name}") for s in ALL for name, core in s.CORES.items() if name != "none"],
+)
+
+
+def step_loop(step, x, state, reset):
+    outputs = []
+    for x_t, reset_t in zip(x, reset[..., None], strict=True):
+        output, state = step(x_t, state)
+        outputs.append(output * (1 - reset_t))
+        state = state * (1 - reset_t)
+    return torch.stack(outputs), state
+
+
+def random_inputs(core, steps=23):
+    x, state = torch.randn(steps, 3, 8, requires_grad=True), torch.randn(3, core.state_size, requires_grad=True)
+    return x, state, (torch.rand(steps, 3) < 0.15).float()
+
+
+def assert_same_outputs_and_gradients(first, second, leaves):
+    directions = [torch.randn_like(part) for part in first]
+    gradients = []
+    for result in (first, second):
+        torch.autograd.backward(result, directions)
+        gradients.append([leaf.grad for leaf in leaves])
+        for leaf in leaves:
+            leaf.grad = None
+    torch.testing.assert_close(first, second, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
+
+
+@every_core
+def test_a_sequence_equals_a_step_loop_with_resets(make):
+    core = make(8, 16)
+    perturb(core, 0.2)
+    x, state, reset = random_inputs(core)
+    leaves = [x, state, *core.parameters()]
+    assert_same_outputs_and_gradients(core(x, state, reset), step_loop(core.step, x, state, reset), leaves)
+
+
+def test_the_lstm_step_is_the_textbook_one(script):
+    core, x, h, c = script.LSTMCore(8, 16), *torch.randn(3, 5, 8)
+    w_x, w_h, b_x, b_h = core.parameters()
+    i, f, g, o = (x @ w_x[:, :8].T + h @ w_h.T + b_x + b_h).chunk(4, -1)
+    new_c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+    torch.testing.assert_close(
+        core.step(x, torch.cat([h, c], -1))[1], torch.cat([o.sigmoid() * new_c.tanh(), new_c], -1)
+    )
+
+
+@every_core
+def test_a_reset_leaves_exactly_nothing_forwards_or_backwards(make):
+    core, reset = make(8, 16), (torch.arange(10) == 4).float()[:, None].expand(10, 3)
+    x, state, _ = random_inputs(core, 10)
+    assert not core(100 * x[:5], 100 * state, reset[:5])[1].any()
+    core(x, state, reset)[0][5:].sum().backward()
+    assert x.grad.flatten(1).any(1).tolist() == [False] * 5 + [True] * 5
+    assert not state.grad.any()
+
+
+def test_the_reset_weight_gets_no_gradient(script):
+    core = script.LSTMCore(8, 16)
+    core(*random_inputs(core))[0].sum().backward()
+    assert not core.lstm.weight_ih_l0.grad[:, -1].any()
+
+
+@every_core
+def test_checkpointed_gradients_equal_plain_ones(make):
+    core = make(8, 16)
+    x, state, reset = random_inputs(core)
+    leaves = [x, state, *core.parameters()]
+    assert_same_outputs_and_gradients(modes.run_checkpointed(core, x, state, reset), core(x, state, reset), leaves)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 7, 5000])
+def test_the_scan_equals_a_loop(steps):
+    a, b, state = 1 - 0.01 * torch.rand(steps, 4), 0.1 * torch.randn(steps, 4), torch.randn(4)
+    a[1000::1700] = 0
+    h, expected = state.double(), []
+    for a_t, b_t in zip(a.double(), b.double(), strict=True):
+        expected.append(h := a_t * h + b_t)
+    torch.testing.assert_close(modes.linear_scan(a, b, state), torch.stack(expected).float(), atol=2e-5, rtol=1e-4)

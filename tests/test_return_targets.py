@@ -1,0 +1,117 @@
+"""The return scale, the lower critic, SR(lambda), and values that are known exactly."""
+
+import numpy as np
+import pytest
+import torch
+from support import logged, make_agent, make_batch, modes, quantile, rollouts, train, weights
+
+
+def predicted_means(script, agent, features):
+    prediction = agent.predict(features)
+    return prediction if script is modes else prediction.mean()
+
+
+def test_running_statistics_equal_those_of_all_samples(script):
+    samples, stats = 1e4 + np.random.default_rng(0).normal(size=(100, 3)), script.RunningStats(3)
+    for part in np.split(samples, [1, 1, 40]):
+        stats.update(part)
+    np.testing.assert_allclose([stats.mean, stats.variance], [samples.mean(0), samples.var(0)])
+
+
+@pytest.mark.parametrize("script", [quantile, modes])
+def test_popart_keeps_predictions_while_the_statistics_move(script):
+    agent, features = make_agent(script), torch.randn(5, 16)
+    agent.return_stats.update(np.array([-40.0, 90]))
+    units, before = agent.units(), predicted_means(script, agent, features)
+    make_batch(script, agent, rollouts(script, agent)[0])
+    assert agent.units()[1] != pytest.approx(units[1], rel=0.1)
+    np.testing.assert_allclose(predicted_means(script, agent, features), before, atol=1e-3)
+
+
+def test_an_untrained_critic_bootstraps_from_zero_and_is_not_rescaled(script):
+    agent = make_agent(script)
+    (rollout,), before = rollouts(script, agent), agent.critics.heads[0][-1].weight.clone()
+    assert not predicted_means(script, agent, rollout.features).any()
+    make_batch(script, agent, rollout)
+    assert torch.equal(agent.critics.heads[0][-1].weight, before)
+
+
+def test_the_prediction_is_all_of_the_lower_critics(script):
+    agent, features = make_agent(script), torch.randn(40, 16)
+    agent.return_stats.update(np.array([8.0, 12]))  # mean 10, std 2
+    with torch.no_grad():
+        outputs = agent.critics(features)
+        values, probs = (outputs[..., None], 1) if script is modes else agent.critics.distribution(outputs)
+    means = (values * probs).sum(-1)
+    np.testing.assert_allclose(predicted_means(script, agent, features), 10 + 2 * means.amin(-1), rtol=1e-5)
+    if script is not modes:
+        prediction, lower = agent.predict(features), (range(40), means.argmin(-1))
+        np.testing.assert_allclose(prediction.values, 10 + 2 * values[lower], atol=1e-5)
+        np.testing.assert_allclose(prediction.probs, probs[lower], atol=1e-6)
+
+
+def test_particles_at_termination_truncation_and_the_rollouts_end(distributional):
+    """Three environments: terminated at step 0, truncated at step 0, and running on. With lambda 1, none is swapped."""
+    draws = np.array([0.0, 10, 100])[:, None, None] * np.ones((3, 3, 1)) * [1, 2]
+    terminal, ended = np.array([[1, 0, 0], [0, 0, 0]], bool), np.array([[1, 1, 0], [0, 0, 0]], bool)
+    particles = distributional.sample_replacement(np.ones((2, 3)), draws, terminal, ended, 0.5, 1.0)
+    assert particles[0].tolist() == [[1, 1], [6, 11], [1.5 + 25, 1.5 + 50]]
+
+
+def test_the_mean_of_many_particles_is_the_lambda_return(distributional):
+    rng = np.random.default_rng(0)
+    rewards, values, ended = rng.normal(size=(12, 2)), rng.normal(size=(13, 2)), rng.random((12, 2)) < 0.2
+    terminal, draws = ended & [True, False], values[..., None] + rng.normal(size=(13, 2, 20_000))
+    particles = distributional.sample_replacement(rewards, draws, terminal, ended, 0.9, 0.7)
+    expected = values[:-1] + distributional.gae(rewards, values, terminal, ended, 0.9, 0.7)
+    np.testing.assert_allclose(particles.mean(-1), expected, atol=0.05)
+
+
+def test_particles_keep_the_spread_of_the_return(distributional):
+    """Forty N(0, 1) rewards and an exact critic: std sqrt(40), where the lambda-return's is 3.2."""
+    rng, ended = np.random.default_rng(0), np.broadcast_to(np.arange(40)[:, None] == 39, (40, 4000))
+    draws = np.sqrt(np.arange(40, -1, -1))[:, None, None] * rng.normal(size=(41, 4000, 2))
+    particles = distributional.sample_replacement(rng.normal(size=(40, 4000)), draws, ended, ended, 1.0, 0.95)
+    assert particles[0].std() == pytest.approx(40**0.5, rel=0.04)
+
+
+def test_draws_follow_the_probabilities(distributional):
+    draws = distributional.Distribution(np.array([[3.0, 7]]), np.array([[0.9, 0.1]])).sample(10_000)
+    assert draws.mean() == pytest.approx(3.4, abs=0.05)
+
+
+@pytest.mark.parametrize("scale", [2.0**-20, 2.0**20])
+def test_the_unit_of_reward_changes_nothing(script, scale):
+    """Powers of two scale a float exactly, so any difference would be an absolute epsilon."""
+    for name, factor in {"plain": 1, "scaled": scale}.items():
+        train(script, env_id="Toy-v0", env_kwargs={"scale": factor}, clip_range_vf=0.01, run_dir=name)
+    assert torch.equal(weights("plain"), weights("scaled"))
+    assert logged("train/vf_clip_fraction", "plain") == logged("train/vf_clip_fraction", "scaled")
+    assert logged("charts/episodic_return", "scaled") == [scale * x for x in logged("charts/episodic_return", "plain")]
+
+
+@pytest.mark.parametrize("reward", [0, 3])
+def test_returns_without_spread_are_predicted(script, reward):
+    summary = train(script, env_id="Toy-v0", env_kwargs={"length": 1, "scale": 0, "offset": reward})
+    assert summary["skipped_minibatches"] == 0
+    assert summary["eval"]["predicted_mean"] == pytest.approx(reward, abs=1e-4)
+
+
+def test_a_difference_of_1_is_learned_beside_10_000(script):
+    kwargs = {"length": 1, "offset": 1e4}
+    summary = train(script, env_id="Toy-v0", env_kwargs=kwargs, total_timesteps=800, learning_rate=0.01)
+    assert summary["eval"]["mean"] == 10_001
+
+
+@pytest.mark.parametrize(("bootstrap", "value"), [(True, 10), (False, (1 - 0.9**5) / 0.1)])
+def test_the_value_of_an_endless_stream(script, bootstrap, value):
+    settings = dict(gamma=0.9, bootstrap_truncation=bootstrap, total_timesteps=6000, learning_rate=0.01)
+    summary = train(script, env_id="Endless-v0", **settings)
+    assert summary["eval"]["predicted_mean"] == pytest.approx(value, rel=0.03)
+
+
+def test_the_spread_and_tail_of_pure_noise(distributional):
+    """Four N(0, 1) rewards: std 2, and CVaR at 0.1 of -1.755 * 2."""
+    settings = dict(gamma=1.0, cvar_alpha=0.1, total_timesteps=40_000, num_envs=32, learning_rate=0.01)
+    result = train(distributional, env_id="Noise-v0", env_kwargs={"length": 4}, **settings)["eval"]
+    assert (result["predicted_std"], result["predicted_cvar"]) == pytest.approx((2, -3.51), rel=0.1)

@@ -1,0 +1,86 @@
+"""Bad settings are refused by name before anything is written; idle ones are pointed out."""
+
+import math
+
+import pytest
+import torch
+from support import ALL, DISTRIBUTIONAL, categorical, command_line, modes, quantile, tiny_flags
+
+BAD = {
+    ALL: [
+        *("--learning-rate nan", "--learning-rate inf", "--learning-rate 0", "--gamma 1.5", "--gae-lambda -0.1"),
+        *("--clip-range-vf -1", "--clip-range-vf 0", "--num-envs 0", "--seed -1", "--total-timesteps 1.5"),
+        *("--target-kl 0", "--core transformer", "--eval-episodes -1", "--threads 0", "--env-kwargs {broken"),
+        *("--env-kwargs [1]", '--env-kwargs {"wheels":3}', '--env-kwargs {"max_episode_steps":0}'),
+        *("--env-id Nope-v0", "--env-id CartPole-v9", "--env-id no_module:Nope-v0", "--env-id a:b:c"),
+        *("--num-steps 1000000000000", "--num-envs 1000000000000", "--resume", "--eval-only"),
+        *([] if torch.cuda.is_available() else ["--device cuda"]),
+    ],
+    DISTRIBUTIONAL: ["--cvar-alpha 0", "--cvar-alpha 1.1", "--cvar-limit nan", "--vf-clip-mode other"],
+    (quantile,): ["--num-quantiles 0", "--vf-clip-std-factor 0.5"],
+    (categorical,): ["--num-atoms 1", "--v-min 2 --v-max 2", "--v-min 9", "--no-normalize-returns"],
+    (modes,): ["--recurrent-mode other", "--bptt-steps 0", "--burn-in-steps -1"],
+}
+IDLE = {
+    ALL: ["--vf-clip-reduction joint", "--eval-greedy --eval-episodes 0"],
+    DISTRIBUTIONAL: [
+        "--vf-clip-mode mean_only",
+        "--vf-clip-std-factor 3 --clip-range-vf 0.2",
+        "--bootstrap-truncation --cvar-limit 0",
+    ],
+    (modes,): ["--burn-in-steps 4", "--bptt-steps 4", "--adaptive-bptt", "--gradient-checkpointing --core none"],
+}
+
+
+def cases(table):
+    pairs = [(script, flags) for scripts, rows in table.items() for script in scripts for flags in rows]
+    return pytest.mark.parametrize(("script", "flags"), pairs, ids=[f"{s.__name__} {flags}" for s, flags in pairs])
+
+
+@cases(BAD)
+def test_a_bad_setting_exits_with_2_and_is_named(script, flags, capsys, tmp_path):
+    assert command_line(script, *flags.split()) == 2
+    assert flags.split()[0] in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@cases(IDLE)
+def test_an_idle_flag_is_pointed_out(script, flags, capsys):
+    assert command_line(script, *tiny_flags(), *flags.split()) == 0
+    assert f"{flags.split()[0]} has no effect" in capsys.readouterr().err
+
+
+def test_the_main_flags_draw_no_warning(script, capsys):
+    assert command_line(script, *tiny_flags(), "--clip-range-vf", 0.2, "--twin-critics") == 0
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("setting", [{"gamma": math.nan}, {"num_envs": 2.5}, {"core": "other"}, {"seed": None}])
+def test_bad_args_raise_value_error(script, setting):
+    with pytest.raises(ValueError, match=next(iter(setting)).replace("_", "-")):
+        script.Args(**setting)
+
+
+def test_a_field_assigned_later_is_checked_too():
+    args = modes.Args()
+    args.recurrent_mode = "other"
+    with pytest.raises(ValueError, match="cached, truncated, full"):
+        modes.train(args)
+
+
+def test_an_oversized_rollout_is_refused_with_its_size(script):
+    with pytest.raises(ValueError, match=r"16,000,000,000,000 steps needs over [\d,]+ GiB"):
+        script.train(script.Args(num_envs=16, num_steps=10**12))
+
+
+@pytest.mark.parametrize("text", ["1e6", "1_000_000"])
+def test_total_timesteps_takes_both_spellings(script, text, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["script", "--total-timesteps", text])
+    assert repr(script.parse_args().total_timesteps) == "1000000"
+
+
+def test_a_run_dir_that_is_a_file_is_refused(script, tmp_path, capsys):
+    (tmp_path / "run").write_text("mine")
+    assert command_line(script, *tiny_flags()) == 2
+    assert "--run-dir" in capsys.readouterr().err
+    assert (tmp_path / "run").read_text() == "mine"

@@ -1,0 +1,115 @@
+"""Twin critics, each clipped around its own old prediction."""
+
+import pytest
+import torch
+from support import CLIP_MODES, categorical, first_state, gradient, modes, perturb, prepared, quantile
+
+CASES = [(modes, {}), *((s, {"vf_clip_mode": mode}) for s in (quantile, categorical) for mode in CLIP_MODES)]
+every_clip = pytest.mark.parametrize(
+    ("script", "settings"), CASES, ids=[f"{s.__name__}-{'-'.join(extra.values())}" for s, extra in CASES]
+)
+
+
+def moved_critics(script, settings):
+    """An agent whose critics have moved well away from the batch's old predictions."""
+    agent, rollout, batch = prepared(script, clip_range_vf=0.05, **settings)
+    perturb(agent.critics, 0.3)
+    return agent, batch, first_state(rollout)
+
+
+@pytest.mark.parametrize(("new", "loss", "slope"), [(0.5, 0.64, 0), (-0.5, 2.25, -3), (0.1, 0.81, -1.8)])
+def test_squared_error_from_old_0_towards_target_1(new, loss, slope):
+    values, critics = torch.tensor([[new]], requires_grad=True), modes.Critics(modes.Args(clip_range_vf=0.2))
+    result = modes.value_loss(*critics.losses(values, torch.zeros(1, 1), torch.ones(1))[:2], "per_critic")
+    result.backward()
+    assert (result.item(), values.grad.item()) == pytest.approx((loss, slope))
+
+
+@pytest.mark.parametrize(("reduction", "expected"), [("per_critic", 3.5), ("joint", 2.5)])
+def test_reductions(script, reduction, expected):
+    assert script.value_loss(torch.tensor([[1.0, 4]]), torch.tensor([[3.0, 2]]), reduction).item() == expected
+
+
+@pytest.mark.parametrize("reduction", ["per_critic", "joint"])
+def test_the_max_is_taken_for_each_sample(script, reduction):
+    assert script.value_loss(torch.tensor([[1.0], [4]]), torch.tensor([[3.0], [2]]), reduction).tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("std", [1, 10, 100, 1000])
+def test_the_clip_width_follows_the_return_std(std):
+    """P(|N(0, 1)| > 0.2) = 0.841."""
+    agent = modes.new_agent(modes.Args(clip_range_vf=0.2))
+    changes = std * torch.randn(20_000, 1)
+    agent.return_stats.update(changes.double().numpy().ravel())
+    *_, moved = agent.critics.losses(changes / agent.units()[1], torch.zeros_like(changes), torch.zeros(20_000))
+    assert (moved > 0).float().mean().item() == pytest.approx(0.841, abs=0.01)
+
+
+@every_clip
+@pytest.mark.parametrize("reduction", ["per_critic", "joint"])
+def test_both_critics_are_clipped_and_both_get_gradient(script, settings, reduction):
+    agent, batch, state = moved_critics(script, settings | {"vf_clip_reduction": reduction})
+    loss, terms = script.ppo_loss(agent, batch, state)
+    assert (terms["clipped"] != terms["unclipped"]).any(0).tolist() == [True, True]
+    assert all(gradient(loss, head).norm() > 1e-4 for head in agent.critics.heads)
+
+
+@every_clip
+def test_old_predictions_of_critic_2_concern_critic_2_alone(script, settings):
+    agent, batch, state = moved_critics(script, settings)
+    old = batch.old_predictions.clone()
+    old[:, :, 1] = old[:, :, 1].roll(5, -1) if script is categorical else old[:, :, 1] + 1
+    loss, terms = script.ppo_loss(agent, batch, state)
+    other_loss, other_terms = script.ppo_loss(agent, batch._replace(old_predictions=old), state)
+    assert torch.equal(terms["clipped"][:, 0], other_terms["clipped"][:, 0])
+    assert torch.equal(gradient(loss, agent.critics.heads[0]), gradient(other_loss, agent.critics.heads[0]))
+    assert not torch.allclose(terms["value"], other_terms["value"])
+
+
+@every_clip
+def test_nothing_is_clipped_before_the_first_step(script, settings):
+    """Fails if the old predictions are the minimum's, the other critic's, or in the previous return scale."""
+    agent, rollout, batch = prepared(script, clip_range_vf=1e-3, **settings)
+    _, terms = script.ppo_loss(agent, batch, first_state(rollout))
+    assert not terms["moved"][terms["real"] > 0].any()
+
+
+def test_each_mode_gives_its_own_loss(distributional):
+    losses = set()
+    for mode in CLIP_MODES:
+        agent, batch, state = moved_critics(distributional, {"vf_clip_mode": mode, "vf_clip_std_factor": 1.0})
+        losses.add(round(distributional.ppo_loss(agent, batch, state)[0].item(), 5))
+    assert len(losses) == 3
+
+
+def test_clipping_is_off_by_default_and_one_critic_works(script):
+    agent, rollout, batch = prepared(script, twin_critics=False)
+    perturb(agent.critics, 0.3)
+    _, terms = script.ppo_loss(agent, batch, first_state(rollout))
+    assert torch.equal(terms["value"][:, None], terms["unclipped"])
+
+
+def test_critics_start_from_their_own_weights(script):
+    first, second = script.Critics(script.Args()).heads
+    assert not torch.allclose(first[0].weight, second[0].weight)
+
+
+@pytest.mark.parametrize("mode", CLIP_MODES)
+def test_no_mode_freezes_a_narrow_critic(distributional, mode):
+    """From N(0, 0.3^2) to a target of 2, in updates of 16 steps that each start from new old predictions."""
+    critics = distributional.Critics(distributional.Args(clip_range_vf=0.2, vf_clip_mode=mode))
+    target = torch.full((1, 8), 2.0)
+    if distributional is categorical:
+        output, target, rate = -0.5 * (critics.atoms / 0.3) ** 2, critics.target(target), 0.1
+    else:
+        output, rate = 0.3 * torch.special.ndtri((torch.arange(32) + 0.5) / 32), 0.02
+    output = output[None, None].requires_grad_()
+    optimizer, means = torch.optim.Adam([output], rate), []
+    for _ in range(45):
+        old = output.detach().softmax(-1) if distributional is categorical else output.detach().clone()
+        for _ in range(16):
+            optimizer.zero_grad()
+            distributional.value_loss(*critics.losses(output, old, target)[:2], "per_critic").backward()
+            optimizer.step()
+        means.append(torch.mul(*critics.distribution(output)).sum().item())
+    assert means[-1] == pytest.approx(2, abs=0.1)
