@@ -92,7 +92,7 @@ class Args:
     """gradient steps in an epoch"""
     update_epochs: int = 4
     """passes over each rollout"""
-    learning_rate: float = 2e-3
+    learning_rate: float = 1e-3
     """Adam's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
@@ -306,6 +306,17 @@ def sample_cvar(returns: Array, alpha: float) -> tuple[float, float]:
     return float(cvar), float(shortfalls.std() / math.sqrt(len(returns)))
 
 
+NUM_BUMPS = 25
+
+
+def bumps(x: Array) -> Array:
+    """The return so far [N], in standard deviations, as overlapping bumps [N, NUM_BUMPS] from -4 to 4.
+
+    A risk can pay when far behind or far ahead, and not in between. From one bare number, a network is slow to see it.
+    """
+    return np.exp(-((3 * x.clip(-4, 4)[:, None] - np.linspace(-12, 12, NUM_BUMPS)) ** 2))
+
+
 def tail_advantages(rollout: Rollout, critic: Distribution, threshold: float, alpha: float, lam: float) -> Array:
     """How much each action raised the CVaR, which is v - E[(v - G)+] / alpha at the alpha-quantile v of returns G."""
     outcomes = rollout.so_far[..., None] + rollout.discount[..., None] * critic.values  # G, as seen from each step
@@ -322,24 +333,25 @@ class CvarConstraint:
         self.limit, self.alpha = limit, alpha
         self.multiplier = self.integral = self.threshold = 0.0
         self.returns: list[float] = []
-        self.caution = 1.0
 
     def update(self, new_returns: list[float], return_std: float, progress: float) -> dict[str, float]:
-        """Move the multiplier and the tail's threshold, given the episodes that have just ended."""
-        KP, KI, W0, MG, RAMP = (float(x) for x in os.environ.get("CV", "2,0.15,20,0.6,0.5").split(","))
-        wanted = math.ceil(W0 / self.alpha)
-        self.returns = (self.returns + new_returns)[-max(wanted, len(new_returns)) :]
-        if not new_returns or len(self.returns) * self.alpha < 5 or not return_std:
+        """Move the multiplier and the tail's threshold v, given the episodes that have just ended."""
+        self.returns = (self.returns + new_returns)[-max(math.ceil(20 / self.alpha), len(new_returns)) :]
+        if not new_returns or len(self.returns) * self.alpha < 5 or not return_std:  # too few episodes in the tail
             return {"train/cvar_multiplier": self.multiplier}
         cvar, stderr = sample_cvar(np.array(self.returns), self.alpha)
-        error = float(np.clip((self.limit + MG * stderr - cvar) / return_std, -(c := float(os.environ.get("EC", 0.15))), c))
-        self.integral = float(
-            np.clip(self.integral + KI * error * len(new_returns) / len(self.returns) * (1 - progress), 0, 100)
-        )
-        self.multiplier = max(0.0, self.integral + KP * error)
-        quantile = float(np.quantile(self.returns, np.linspace(0.5, 1.5, 11) * min(self.alpha, 2 / 3)).mean())
-        self.threshold = quantile + max(0, self.limit - quantile) * max(0, 1 - progress / RAMP)
-        return {"v": self.threshold, "train/cvar": cvar, "train/cvar_multiplier": self.multiplier}
+        error = (self.limit + stderr / 4 - cvar) / return_std  # aim a little to the safe side
+        # The integral counts each episode once, and slows down with the policy so that the two settle together.
+        rate = 0.15 * len(new_returns) / len(self.returns) * (1 - progress)
+        self.integral = min(max(self.integral + rate * error * (1 + self.integral), 0.0), 100.0)
+        self.multiplier = max(0.0, self.integral + 4 * error)
+
+        # A policy adapts to whatever v it is given, so an early quantile is a trap. Start from a guess at where the
+        # quantile lies once the limit is met. Average some levels around alpha, since one may jump between outcomes.
+        guess = self.limit + (np.mean(self.returns) - self.limit) / 3
+        quantile = np.quantile(self.returns, np.linspace(0.5, 1.5, 11) * min(self.alpha, 2 / 3)).mean()
+        self.threshold = float(quantile + (guess - quantile) * max(0, 1 - 2 * progress))
+        return {"train/cvar": cvar, "train/cvar_multiplier": self.multiplier}
 
     def mix(self, advantages: Array, rollout: Rollout, critic: Distribution, lam: float) -> Array:
         """The advantages of mean + multiplier * CVaR. The limit acts on the policy alone; the critics stay honest."""
@@ -347,7 +359,7 @@ class CvarConstraint:
         return (advantages + self.multiplier * tail) / (1 + self.multiplier)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("multiplier", "integral", "threshold", "caution", "returns")}
+        return {name: getattr(self, name) for name in ("multiplier", "integral", "threshold", "returns")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -430,7 +442,7 @@ class LSTMCore(nn.Module):
         self.lstm = nn.LSTM(width + 1, width)
         w_input, _, bias, other_bias = (p.data for p in self.lstm.parameters())  # gates: input, forget, cell, output
         memory = chrono_biases(width, horizon)
-        w_input *= 1 + float(os.environ.get("IL", 3)) * memory.repeat(4)[:, None]
+        w_input *= 1 + 3 * memory.repeat(4)[:, None]  # a slow unit must be able to open its gates for one input
         w_input[: 2 * width, -1] = -1e6
         bias.copy_(torch.cat([-memory, memory, torch.zeros(2 * width)]))
         other_bias.zero_()
@@ -519,7 +531,7 @@ class Agent(nn.Module):
         space = env.action_space
         self.actions = BoxActions(space) if isinstance(space, spaces.Box) else DiscreteActions(space)
         observed, last_action = spaces.flatdim(env.observation_space), self.actions.width * (args.core != "none")
-        inputs = observed + last_action + 2 * (args.cvar_limit is not None)  # see Player.inputs
+        inputs = observed + last_action + (NUM_BUMPS + 1) * (args.cvar_limit is not None)  # see Player.inputs
         first = linear(inputs, width, gain=math.sqrt(2 * max(1, width / inputs)))  # unit variance from few inputs too
         first.weight.data[:, observed : observed + last_action] = 0  # early actions are noise, and would drown memory
         self.encoder = nn.Sequential(first, nn.ReLU())
@@ -574,8 +586,7 @@ class Player:
         if agent.args.core != "none":  # without a core, the last action would be a back door to memory
             parts.append(self.last_actions)
         if agent.args.cvar_limit is not None:  # how much risk is affordable depends on how the episode has gone
-            so_far = 3 * self.so_far / (agent.return_stats.std or math.inf)
-            parts += [so_far[:, None].clip(-10, 10), self.discount[:, None]]
+            parts += [bumps(self.so_far / (agent.return_stats.std or math.inf)), self.discount[:, None]]
         return agent.tensor(np.concatenate(parts, axis=1, dtype=np.float32))
 
     def act(self, observations: Array) -> tuple[Tensor, Tensor, Array]:

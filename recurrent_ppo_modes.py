@@ -92,7 +92,7 @@ class Args:
     """gradient steps in an epoch"""
     update_epochs: int = 4
     """passes over each rollout"""
-    learning_rate: float = 2e-3
+    learning_rate: float = 1e-3
     """Adam's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
@@ -202,26 +202,18 @@ def run_checkpointed(core: nn.Module, x: Tensor, state: Tensor, reset: Tensor) -
 
 
 def memory_share(agent: Agent, windows: Batch, state: Tensor) -> float:
-    """How much of the policy's variation at the windows' last step comes from their first state.
+    """The share of the policy's variance at the windows' last step that their first state explains, to first order.
 
-    The bare gradient at that state says only that the core can remember. Multiplied by how the state really varies,
-    it says whether the policy uses what is remembered.
+    The bare gradient at that state is about as large on any task: it says only that the core can remember. Multiplied
+    by how the state really varies, it says whether the policy uses what is remembered.
     """
     state = state.clone().requires_grad_()
     x = agent.encoder(windows.inputs).detach()
     outputs = agent.actor(x[-1] + agent.core(x, state, 1 - windows.real)[0][-1])  # [S, action size]
     deviations = (outputs - outputs.mean(0)).detach()
     (gradient,) = torch.autograd.grad(outputs, state, deviations, materialize_grads=True)
-    effect = (gradient * (state - state.mean(0))).sum(-1)
-    y = x[-1] + agent.core(x, state, 1 - windows.real)[0][-1]
-    DBG.update(
-        signed=float(effect.sum() / deviations.square().sum()),
-        bare=float(gradient.norm() / torch.autograd.grad(agent.actor(y), y, deviations)[0].norm()),
-    )
-    return float((effect.abs().sum() / deviations.square().sum()).nan_to_num(0))
-
-
-DBG = {}
+    explained = (gradient * (state - state.mean(0))).sum().detach()
+    return float((explained / deviations.square().sum()).nan_to_num(0))
 
 
 class Window:
@@ -238,7 +230,7 @@ class Window:
         share = memory_share(agent, cut_windows(batch, windows, self.length), burn_in(agent, batch, states, windows, 0))
         change = max(1, self.length // 4) * ((share > 0.1) - (share < 0.03))
         self.length = min(max(self.length + change, 1), num_steps)
-        return {"train/memory_share": share} | DBG
+        return {"train/memory_share": share}
 
     def state_dict(self) -> dict[str, Any]:
         return {"length": self.length}
@@ -273,7 +265,7 @@ class LSTMCore(nn.Module):
         self.lstm = nn.LSTM(width + 1, width)
         w_input, _, bias, other_bias = (p.data for p in self.lstm.parameters())  # gates: input, forget, cell, output
         memory = chrono_biases(width, horizon)
-        w_input *= 1 + float(os.environ.get("IL", 3)) * memory.repeat(4)[:, None]
+        w_input *= 1 + 3 * memory.repeat(4)[:, None]  # a slow unit must be able to open its gates for one input
         w_input[: 2 * width, -1] = -1e6
         bias.copy_(torch.cat([-memory, memory, torch.zeros(2 * width)]))
         other_bias.zero_()
@@ -296,10 +288,9 @@ class GRUCore(nn.Module):
         super().__init__()
         self.state_size = width
         self.cell = nn.GRUCell(width, width)
-        self.cell.bias_ih.data[width : 2 * width] = memory = chrono_biases(
-            width, horizon
-        )  # the gate that keeps the old state
-        self.cell.weight_ih.data *= 1 + 3 * memory.repeat(3)[:, None]
+        memory = chrono_biases(width, horizon)
+        self.cell.bias_ih.data[width : 2 * width] = memory  # gates: reset, keep, candidate
+        self.cell.weight_ih.data *= 1 + 3 * memory.repeat(3)[:, None]  # a slow unit must be able to open for one input
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         state = self.cell(x, state)
@@ -334,7 +325,7 @@ class SSMCore(nn.Module):
         self.state_size = width
         self.keep, self.write = linear(width, width), linear(width, width)
         self.keep.bias.data = memory = chrono_biases(width, horizon)
-        self.keep.weight.data *= 1 + float(os.environ.get("IK", 1.7)) * memory[:, None]
+        self.keep.weight.data *= 1 + 1.7 * memory[:, None]  # a slow unit must be able to open for one input
 
     def coefficients(self, x: Tensor) -> tuple[Tensor, Tensor]:
         a = self.keep(x).sigmoid()

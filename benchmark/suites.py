@@ -37,9 +37,93 @@ def ours(name: str, **kwargs: Any) -> str:
     return f"--env-id benchmark.envs:{name}-v0" + f" --env-kwargs {shlex.quote(json.dumps(kwargs))}" * bool(kwargs)
 
 
-DISTRIBUTIONAL = ("quantile", "categorical")
-MUJOCO = "--core none --total-timesteps 1e6 --update-epochs 8 --learning-rate 1e-3 --ent-coef 0 --eval-episodes 4"
+DISTRIBUTIONAL, MODES = ("quantile", "categorical"), ("modes",)
+MAIN = "--clip-range-vf 0.2 --twin-critics"
+CLIP_MODES = ("per_quantile", "mean_only", "mean_and_variance")
+DEFAULT_CLIP_MODE = {"quantile": "per_quantile", "categorical": "mean_only"}
+
+
+def basics() -> list[Job]:
+    """The main job, and what must hold with its settings."""
+    control = "--total-timesteps 3e5 --eval-episodes 100"
+    cases = {env: f"{MAIN} --env-id {env}-v1 {control}" for env in ("Acrobot", "Pendulum")}
+    cases["Noise"] = f"{MAIN} {ours('Noise')} --gamma 1 --cvar-alpha 0.1"
+    cases["Endless"] = f"{MAIN} {ours('Endless')} --gamma 0.9 --total-timesteps 1e5"
+    scaled = {f"{x:g}": f"{MAIN} {ours('ScaledReward', scale=x)} --total-timesteps 1e5" for x in (1e-6, 1, 1e6)}
+    suite = jobs({"CartPole": MAIN}, DISTRIBUTIONAL, seeds=15) + jobs(cases, DISTRIBUTIONAL)
+    for script, default in DEFAULT_CLIP_MODE.items():
+        suite += jobs({mode: f"{MAIN} --vf-clip-mode {mode}" for mode in CLIP_MODES if mode != default}, (script,))
+    return suite + jobs(scaled, DISTRIBUTIONAL, seeds=2)
+
+
+MEMORY = "--gae-lambda 0.8 --learning-rate 2e-3 --eval-episodes 200"
+CORES, WINDOWS = ("lstm", "gru", "ssm"), ("cached", "truncated", "full")
+POPGYM = ("RepeatPreviousEasy", "RepeatFirstEasy", "PositionOnlyCartPoleEasy", "RepeatPreviousMedium")
+
+
+def memory() -> list[Job]:
+    cue, short = f"{ours('DelayedCue', delay=50)} {MEMORY}", "--recurrent-mode truncated --bptt-steps 4"
+    cases = {f"{core} full": f"{cue} --core {core}" for core in (*CORES, "none")}
+    cases |= {"adaptive": f"{cue} {short} --adaptive-bptt", "fixed": f"{cue} {short}"}
+    cases["adaptive CartPole"] = f"{short} --adaptive-bptt --total-timesteps 1e5"
+    for task, steps in zip(POPGYM, ("2.5e5", "2e5", "2e5", "1e6"), strict=True):
+        cases[task] = f"--env-id popgym:popgym-{task}-v0 {MEMORY} --total-timesteps {steps}"
+    for delay, sizes in {200: "256 --total-timesteps 5e5", 1000: "1024 --total-timesteps 1.5e6"}.items():
+        flags = f"{ours('DelayedCue', delay=delay)} {MEMORY} --num-envs 16 --num-steps {sizes}"
+        cases |= {f"{core} {delay}": f"{flags} --core {core}" for core in ("lstm", "ssm")}
+    cases |= {f"{c} {mode}": f"{cue} --core {c} --recurrent-mode {mode}" for c in CORES for mode in WINDOWS[:2]}
+    shared = {"lstm full": cue, POPGYM[2]: cases[POPGYM[2]]}
+    return jobs(shared, DISTRIBUTIONAL) + jobs(cases, MODES)
+
+
+GAMBLE = (
+    "--core none --num-envs 512 --num-steps 14 --num-minibatches 8 --update-epochs 1 --learning-rate 3e-3 "
+    "--gae-lambda 0.9 --ent-coef 0.01 --eval-episodes 20000"
+)
+LIMITS, SLACK_LIMIT = (-2, 0, 3, 5), -6
+
+
+def cvar() -> list[Job]:
+    def venture(limit: int | None, scale: int = 1, gamma: float = 1) -> str:
+        env = ours("Venture") if scale == 1 else ours("Venture", scale=scale)
+        flags = f"{env} {GAMBLE} --total-timesteps 990000 --gamma {gamma} --cvar-alpha 0.2"
+        return flags if limit is None else f"{flags} --cvar-limit {limit * scale}"
+
+    cases = {f"Venture {limit}": venture(limit) for limit in (*LIMITS, SLACK_LIMIT, None)}
+    cases["Venture discounted"] = venture(0, gamma=0.9)
+    small = f"{GAMBLE} --total-timesteps 4e5 --gamma 1"
+    cases |= {f"OneBet {c}": f"{ours('OneBet')} {small} --cvar-alpha 0.1 --cvar-limit {c}" for c in (-1.2, 2)}
+    cases["HiddenLuck"] = f"{ours('HiddenLuck')} {small} --cvar-alpha 0.25 --cvar-limit 0.7"
+    cases |= {f"Venture {limit} scaled": venture(limit, scale=1000) for limit in LIMITS}
+    return jobs(cases, DISTRIBUTIONAL)
+
+
+ABLATION_ENVS = ("CartPole", "Acrobot", "Pendulum")
+
+
+def ablations() -> list[Job]:
+    def cases(clips: dict[str, str]) -> dict[str, str]:
+        variants = {"twin": "", "single": "--no-twin-critics"} | clips
+        common = "--core none --total-timesteps 5e4 --learning-rate 3e-3"
+        return {f"{e} {name}": f"--env-id {e}-v1 {common} {v}" for e in ABLATION_ENVS for name, v in variants.items()}
+
+    modes = {mode: f"--clip-range-vf 0.2 --vf-clip-mode {mode}" for mode in CLIP_MODES}
+    return jobs(cases(modes), DISTRIBUTIONAL, seeds=5) + jobs(cases({"clipped": "--clip-range-vf 0.2"}), MODES, seeds=5)
+
+
+CLASSIC = "--core none --total-timesteps 5e5"
+MUJOCO = (
+    "--core none --total-timesteps 1e6 --num-envs 16 --num-steps 128 --update-epochs 6 --learning-rate 1e-3 "
+    "--gamma 0.995 --ent-coef 0.003 --eval-episodes 4"
+)
 
 SUITES: dict[str, list[Job]] = {
-    "mujoco": jobs({env: f"--env-id {env}-v5 {MUJOCO}" for env in ("HalfCheetah", "Hopper", "Walker2d")}, DISTRIBUTIONAL),
+    "basics": basics(),
+    "memory": memory(),
+    "cvar": cvar(),
+    "ablations": ablations(),
+    "classic": jobs({env: f"--env-id {env}-v1 {CLASSIC}" for env in ("CartPole", "Acrobot")}, DISTRIBUTIONAL),
+    "mujoco": jobs(
+        {env: f"--env-id {env}-v5 {MUJOCO}" for env in ("HalfCheetah", "Hopper", "Walker2d")}, DISTRIBUTIONAL
+    ),
 }

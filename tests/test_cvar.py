@@ -108,7 +108,22 @@ def test_the_return_so_far_crosses_rollouts_and_restarts_with_episodes(distribut
     agent.return_stats.update(np.array([-2.0, 2]))
     parts = rollouts(distributional, agent, 3)
     assert [part.so_far[:, 0].tolist() for part in parts] == [[0, 4, 6], [6, 7, 0], [0, 4, 6]]
-    assert parts[1].inputs[:, 0, -2:].tolist() == [[6 / 2, 0.25], [7 / 2, 0.125]]
+    seen = parts[1].inputs[:, 0, -1 - distributional.NUM_BUMPS :]
+    np.testing.assert_allclose(seen[:, :-1], distributional.bumps(np.array([6, 7]) / 2), atol=1e-7)
+    assert seen[:, -1].tolist() == [0.25, 0.125]
+
+
+def test_each_bump_peaks_a_third_of_a_standard_deviation_from_the_next(distributional):
+    rows = distributional.bumps(np.array([-99, 0, 1 / 3, 4]))
+    assert rows.argmax(1).tolist() == [0, 12, 13, 24]
+    assert rows[1, 11:14] == pytest.approx([np.exp(-1), 1, np.exp(-1)])
+
+
+@pytest.mark.parametrize(("progress", "threshold"), [(0, 2 + 48 / 3), (0.25, (18 + 20) / 2), (0.5, 20), (0.9, 20)])
+def test_the_threshold_moves_from_a_guess_to_the_quantile(distributional, progress, threshold):
+    constraint = distributional.CvarConstraint(2.0, 0.2)
+    constraint.update(list(range(101)), 30.0, progress)
+    assert constraint.threshold == pytest.approx(threshold)
 
 
 def test_with_a_limit_a_time_limit_is_the_end(distributional):
