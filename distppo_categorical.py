@@ -98,7 +98,7 @@ class Args:
     """lower the learning rate linearly to zero"""
     gamma: float = 0.99
     """discount factor"""
-    gae_lambda: float = 0.95
+    gae_lambda: float = 0.99
     """how far advantages and critic targets follow real rewards before they trust the critic"""
     clip_coef: float = 0.2
     """clip range of the policy's probability ratio"""
@@ -230,7 +230,7 @@ class Critics(nn.Module):
         # Start from a bell curve. A flat start is so wide that its bootstraps would inflate the return scale.
         bell = -0.5 * torch.linspace(-5, 5, args.num_atoms).square() / LOGIT_GAIN
         count = 1 + args.twin_critics
-        self.heads = nn.ModuleList(mlp(args.hidden_size, args.num_atoms, nn.ReLU(), bell) for _ in range(count))
+        self.heads = nn.ModuleList(mlp(args.hidden_size, args.num_atoms, NormalizedReLU(), bell) for _ in range(count))
 
     def forward(self, features: Tensor) -> Tensor:
         return LOGIT_GAIN * torch.stack([head(features) for head in self.heads], dim=-2)  # logits [..., C, K]
@@ -340,7 +340,7 @@ class CvarConstraint:
         if not new_returns or len(self.returns) * self.alpha < 5 or not return_std:  # too few episodes in the tail
             return {"train/cvar_multiplier": self.multiplier}
         cvar, stderr = sample_cvar(np.array(self.returns), self.alpha)
-        error = (self.limit + stderr / 4 - cvar) / return_std  # aim a little to the safe side
+        error = (self.limit + 0.75 * stderr - cvar) / return_std  # aim a little to the safe side
         # The integral counts each episode once, and slows down with the policy so that the two settle together.
         rate = 0.15 * len(new_returns) / len(self.returns) * (1 - progress)
         self.integral = min(max(self.integral + rate * error * (1 + self.integral), 0.0), 100.0)
@@ -348,7 +348,7 @@ class CvarConstraint:
 
         # A policy adapts to whatever v it is given, so an early quantile is a trap. Start from a guess at where the
         # quantile lies once the limit is met. Average some levels around alpha, since one may jump between outcomes.
-        guess = self.limit + (np.mean(self.returns) - self.limit) / 3
+        guess = (self.limit + np.mean(self.returns)) / 2
         quantile = np.quantile(self.returns, np.linspace(0.5, 1.5, 11) * min(self.alpha, 2 / 3)).mean()
         self.threshold = float(quantile + (guess - quantile) * max(0, 1 - 2 * progress))
         return {"train/cvar": cvar, "train/cvar_multiplier": self.multiplier}
@@ -417,8 +417,18 @@ def linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
     return layer
 
 
+class NormalizedReLU(nn.Module):
+    """The critics' activation. ReLU, because tanh is odd and slow to learn an even function such as CartPole's value.
+
+    Normalised, because otherwise large inputs get values that move faster than others, and the policy chases that gap.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:]).relu()
+
+
 def mlp(width: int, outputs: int, activation: nn.Module, bias: Tensor | float = 0.0) -> nn.Sequential:
-    """A head that starts out close to `bias`. Critics take ReLU: tanh is odd, and slow to learn an even function."""
+    """A head that starts out close to `bias`."""
     last = linear(width, outputs, gain=0.01)
     last.bias.data += bias
     return nn.Sequential(linear(width, width, gain=math.sqrt(2)), activation, last)
@@ -442,7 +452,7 @@ class LSTMCore(nn.Module):
         self.lstm = nn.LSTM(width + 1, width)
         w_input, _, bias, other_bias = (p.data for p in self.lstm.parameters())  # gates: input, forget, cell, output
         memory = chrono_biases(width, horizon)
-        w_input *= 1 + 3 * memory.repeat(4)[:, None]  # a slow unit must be able to open its gates for one input
+        w_input *= 1 + 3 * memory.repeat(4)[:, None]  # a slow unit must be able to open for one input
         w_input[: 2 * width, -1] = -1e6
         bias.copy_(torch.cat([-memory, memory, torch.zeros(2 * width)]))
         other_bias.zero_()
@@ -534,8 +544,9 @@ class Agent(nn.Module):
         inputs = observed + last_action + (NUM_BUMPS + 1) * (args.cvar_limit is not None)  # see Player.inputs
         first = linear(inputs, width, gain=math.sqrt(2 * max(1, width / inputs)))  # unit variance from few inputs too
         first.weight.data[:, observed : observed + last_action] = 0  # early actions are noise, and would drown memory
+        first.bias.data.normal_(0, 0.5)  # without biases, NormalizedReLU could not tell an input from twice that input
         self.encoder = nn.Sequential(first, nn.ReLU())
-        self.core = CORES[args.core](width, args.num_steps)
+        self.core: Any = CORES[args.core](width, args.num_steps)
         self.actor = mlp(width, self.actions.width, nn.Tanh())
         self.critics = Critics(args)
         self.to(self.device)
@@ -1542,7 +1553,7 @@ def record_video(agent: Agent, run_dir: Path) -> None:
     with gym.wrappers.RecordVideo(env, str(folder), name_prefix="policy") as env:
         observation, reward, terminated, truncated = env.reset(seed=seed)[0], 0.0, False, False
         while not (terminated or truncated):
-            observation, reward, terminated, truncated, _ = env.step(policy.act(observation, reward))
+            observation, reward, terminated, truncated, _ = env.step(policy.act(observation, float(reward)))
     say(f"Video saved in {folder}")
 
 

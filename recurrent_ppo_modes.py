@@ -98,7 +98,7 @@ class Args:
     """lower the learning rate linearly to zero"""
     gamma: float = 0.99
     """discount factor"""
-    gae_lambda: float = 0.95
+    gae_lambda: float = 0.99
     """how far advantages and critic targets follow real rewards before they trust the critic"""
     clip_coef: float = 0.2
     """clip range of the policy's probability ratio"""
@@ -265,7 +265,7 @@ class LSTMCore(nn.Module):
         self.lstm = nn.LSTM(width + 1, width)
         w_input, _, bias, other_bias = (p.data for p in self.lstm.parameters())  # gates: input, forget, cell, output
         memory = chrono_biases(width, horizon)
-        w_input *= 1 + 3 * memory.repeat(4)[:, None]  # a slow unit must be able to open its gates for one input
+        w_input *= 1 + 3 * memory.repeat(4)[:, None]  # a slow unit must be able to open for one input
         w_input[: 2 * width, -1] = -1e6
         bias.copy_(torch.cat([-memory, memory, torch.zeros(2 * width)]))
         other_bias.zero_()
@@ -412,8 +412,18 @@ def linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
     return layer
 
 
+class NormalizedReLU(nn.Module):
+    """The critics' activation. ReLU, because tanh is odd and slow to learn an even function such as CartPole's value.
+
+    Normalised, because otherwise large inputs get values that move faster than others, and the policy chases that gap.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:]).relu()
+
+
 def mlp(width: int, outputs: int, activation: nn.Module, bias: Tensor | float = 0.0) -> nn.Sequential:
-    """A head that starts out close to `bias`. Critics take ReLU: tanh is odd, and slow to learn an even function."""
+    """A head that starts out close to `bias`."""
     last = linear(width, outputs, gain=0.01)
     last.bias.data += bias
     return nn.Sequential(linear(width, width, gain=math.sqrt(2)), activation, last)
@@ -425,7 +435,7 @@ class Critics(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.args = args
-        self.heads = nn.ModuleList(mlp(args.hidden_size, 1, nn.ReLU()) for _ in range(1 + args.twin_critics))
+        self.heads = nn.ModuleList(mlp(args.hidden_size, 1, NormalizedReLU()) for _ in range(1 + args.twin_critics))
 
     def forward(self, features: Tensor) -> Tensor:
         return torch.cat([head(features) for head in self.heads], dim=-1)  # values [..., C]
@@ -508,8 +518,9 @@ class Agent(nn.Module):
         inputs = observed + last_action  # see Player.inputs
         first = linear(inputs, width, gain=math.sqrt(2 * max(1, width / inputs)))  # unit variance from few inputs too
         first.weight.data[:, observed : observed + last_action] = 0  # early actions are noise, and would drown memory
+        first.bias.data.normal_(0, 0.5)  # without biases, NormalizedReLU could not tell an input from twice that input
         self.encoder = nn.Sequential(first, nn.ReLU())
-        self.core = CORES[args.core](width, args.num_steps)
+        self.core: Any = CORES[args.core](width, args.num_steps)
         self.actor = mlp(width, self.actions.width, nn.Tanh())
         self.critics = Critics(args)
         self.to(self.device)
@@ -1475,7 +1486,7 @@ def record_video(agent: Agent, run_dir: Path) -> None:
     with gym.wrappers.RecordVideo(env, str(folder), name_prefix="policy") as env:
         observation, reward, terminated, truncated = env.reset(seed=seed)[0], 0.0, False, False
         while not (terminated or truncated):
-            observation, reward, terminated, truncated, _ = env.step(policy.act(observation, reward))
+            observation, reward, terminated, truncated, _ = env.step(policy.act(observation, float(reward)))
     say(f"Video saved in {folder}")
 
 

@@ -91,7 +91,7 @@ def race(name: str, seed: int) -> dict[str, float]:
     return Judged.judge.result()
 
 
-gym.register("Judged-v0", lambda: Judged())
+gym.register("Judged-v0", f"{__name__}:Judged")
 
 
 def main(seeds: int = 5, results: Path = RESULTS) -> None:

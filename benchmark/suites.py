@@ -93,7 +93,8 @@ def cvar() -> list[Job]:
     cases["Venture discounted"] = venture(0, gamma=0.9)
     small = f"{GAMBLE} --total-timesteps 4e5 --gamma 1"
     cases |= {f"OneBet {c}": f"{ours('OneBet')} {small} --cvar-alpha 0.1 --cvar-limit {c}" for c in (-1.2, 2)}
-    cases["HiddenLuck"] = f"{ours('HiddenLuck')} {small} --cvar-alpha 0.25 --cvar-limit 0.7"
+    luck = small.replace("--num-steps 14 --num-minibatches 8", "--num-steps 3 --num-minibatches 4")
+    cases["HiddenLuck"] = f"{ours('HiddenLuck')} {luck} --cvar-alpha 0.25 --cvar-limit 0.7"
     cases |= {f"Venture {limit} scaled": venture(limit, scale=1000) for limit in LIMITS}
     return jobs(cases, DISTRIBUTIONAL)
 

@@ -48,3 +48,15 @@ def test_the_gambles_pay_at_their_odds():
     assert play(gym.make("Venture-v0"), lambda _: 0, 2).tolist() == [[1] * 6] * 2
     assert play(gym.make("Venture-v0"), lambda _: 1, 3000).mean() == pytest.approx(1.7, abs=0.1)
     assert play(gym.make("HiddenLuck-v0"), lambda _: 1, 3000).mean(0) == pytest.approx([0.5, 1.125], abs=0.04)
+
+
+@pytest.mark.parametrize(("action", "means"), [(0, [0.5, 0.5]), (1, [0.5, 1.125])])
+def test_the_vector_form_of_a_gamble_pays_the_same_and_resets_on_the_next_step(action, means):
+    envs = gym.make_vec("HiddenLuck-v0", 4000)
+    envs.reset(seed=0)
+    observations, rewards, terminated, truncated, _ = zip(
+        *(envs.step(np.full(4000, action)) for _ in range(6)), strict=True
+    )
+    assert np.mean(observations, 1).tolist() == [1, 2, 0] * 2
+    assert np.mean(terminated, 1).tolist() == [0, 1, 0] * 2 and not np.any(truncated)
+    assert np.mean(rewards, 1) == pytest.approx([*means, 0] * 2, abs=0.04)

@@ -119,7 +119,7 @@ def test_each_bump_peaks_a_third_of_a_standard_deviation_from_the_next(distribut
     assert rows[1, 11:14] == pytest.approx([np.exp(-1), 1, np.exp(-1)])
 
 
-@pytest.mark.parametrize(("progress", "threshold"), [(0, 2 + 48 / 3), (0.25, (18 + 20) / 2), (0.5, 20), (0.9, 20)])
+@pytest.mark.parametrize(("progress", "threshold"), [(0, (2 + 50) / 2), (0.25, (26 + 20) / 2), (0.5, 20), (0.9, 20)])
 def test_the_threshold_moves_from_a_guess_to_the_quantile(distributional, progress, threshold):
     constraint = distributional.CvarConstraint(2.0, 0.2)
     constraint.update(list(range(101)), 30.0, progress)
