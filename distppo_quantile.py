@@ -98,7 +98,7 @@ class Args:
     """lower the learning rate linearly to zero"""
     gamma: float = 0.99
     """discount factor"""
-    gae_lambda: float = 0.99
+    gae_lambda: float = 0.97
     """how far advantages and critic targets follow real rewards before they trust the critic"""
     clip_coef: float = 0.2
     """clip range of the policy's probability ratio"""
@@ -309,9 +309,12 @@ class CvarConstraint:
 
         # A policy adapts to whatever v it is given, so an early quantile is a trap. Start from a guess at where the
         # quantile lies once the limit is met. Average some levels around alpha, since one may jump between outcomes.
-        guess = (self.limit + np.mean(self.returns)) / 2
+        mean = float(np.mean(self.returns))
+        guess = (self.limit + mean) / 2
         quantile = np.quantile(self.returns, np.linspace(0.5, 1.5, 11) * min(self.alpha, 2 / 3)).mean()
-        self.threshold = float(quantile + (guess - quantile) * max(0, 1 - 2 * progress))
+        threshold = float(quantile + (guess - quantile) * max(0, 1 - 2 * progress))
+        # No v below the limit can meet it. But a v above the mean would make the policy indifferent to risk.
+        self.threshold = max(threshold, min(self.limit, mean))
         return {"train/cvar": cvar, "train/cvar_multiplier": self.multiplier}
 
     def mix(self, advantages: Array, rollout: Rollout, critic: Distribution, lam: float) -> Array:
@@ -512,7 +515,7 @@ class Agent(nn.Module):
         space = env.action_space
         self.actions = BoxActions(space) if isinstance(space, spaces.Box) else DiscreteActions(space)
         observed, last_action = spaces.flatdim(env.observation_space), self.actions.width * (args.core != "none")
-        inputs = observed + last_action + (NUM_BUMPS + 1) * (args.cvar_limit is not None)  # see Player.inputs
+        inputs = observed + last_action + (NUM_BUMPS + 2) * (args.cvar_limit is not None)  # see Player.inputs
         first = linear(inputs, width, gain=math.sqrt(2 * max(1, width / inputs)))  # unit variance from few inputs too
         first.weight.data[:, observed : observed + last_action] = 0  # early actions are noise, and would drown memory
         first.bias.data.normal_(0, 0.5)  # without biases, NormalizedReLU could not tell an input from twice that input
@@ -561,6 +564,7 @@ class Player:
         self.state = torch.zeros(count, agent.core.state_size, device=agent.device)
         self.last_actions = np.zeros((count, agent.actions.width), np.float32)
         self.so_far, self.discount = np.zeros(count), np.ones(count)  # the discounted return so far, and gamma^t
+        self.time = np.zeros(count)
 
     def inputs(self, observations: Array) -> Tensor:
         agent = self.agent
@@ -569,6 +573,8 @@ class Player:
             parts.append(self.last_actions)
         if agent.args.cvar_limit is not None:  # how much risk is affordable depends on how the episode has gone
             parts += [bumps(self.so_far / (agent.return_stats.std or math.inf)), self.discount[:, None]]
+            # Without a clock, the critics would read one from the return so far, and take a loss for time well spent.
+            parts.append(self.time[:, None] / (time_limit(agent) or math.inf))
         return agent.tensor(np.concatenate(parts, axis=1, dtype=np.float32))
 
     def act(self, observations: Array) -> tuple[Tensor, Tensor, Array]:
@@ -584,11 +590,13 @@ class Player:
 
     def receive(self, rewards: Array) -> None:
         self.so_far, self.discount = self.so_far + self.discount * rewards, self.discount * self.agent.args.gamma
+        self.time = self.time + 1
 
     def forget(self, which: Array) -> None:
         self.state = self.state * self.agent.tensor(~which[:, None])
         self.last_actions = self.last_actions * ~which[:, None]
         self.so_far, self.discount = np.where(which, 0.0, self.so_far), np.where(which, 1.0, self.discount)
+        self.time = self.time * ~which
 
 
 class Rollout(NamedTuple):
@@ -1369,9 +1377,13 @@ def load_into(agent: Agent) -> dict[str, Any]:
 # ---- Evaluation ------------------------------------------------------------------------------------------------------
 
 
+def time_limit(agent: Agent) -> int | None:
+    return agent.env_spec.max_episode_steps if agent.env_spec else None
+
+
 def step_limit(agent: Agent) -> dict[str, int]:
     """Keyword arguments that make sure that every episode ends."""
-    return {} if agent.env_spec and agent.env_spec.max_episode_steps else {"max_episode_steps": EVAL_STEP_LIMIT}
+    return {} if time_limit(agent) else {"max_episode_steps": EVAL_STEP_LIMIT}
 
 
 def play_episodes(agent: Agent) -> list[Episode]:
@@ -1517,9 +1529,10 @@ def record_video(agent: Agent, run_dir: Path) -> None:
     policy = Policy(agent, args.eval_greedy, seed + 1)
     env: gym.Env = make_env(args, render_mode="rgb_array", **step_limit(agent))
     with gym.wrappers.RecordVideo(env, str(folder), name_prefix="policy") as env:
-        observation, reward, terminated, truncated = env.reset(seed=seed)[0], 0.0, False, False
+        reward: Any = 0.0
+        observation, terminated, truncated = env.reset(seed=seed)[0], False, False
         while not (terminated or truncated):
-            observation, reward, terminated, truncated, _ = env.step(policy.act(observation, float(reward)))
+            observation, reward, terminated, truncated, _ = env.step(policy.act(observation, reward))
     say(f"Video saved in {folder}")
 
 

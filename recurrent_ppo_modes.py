@@ -98,7 +98,7 @@ class Args:
     """lower the learning rate linearly to zero"""
     gamma: float = 0.99
     """discount factor"""
-    gae_lambda: float = 0.99
+    gae_lambda: float = 0.97
     """how far advantages and critic targets follow real rewards before they trust the critic"""
     clip_coef: float = 0.2
     """clip range of the policy's probability ratio"""
@@ -534,7 +534,7 @@ class Agent(nn.Module):
     def replay(self, inputs: Tensor, state: Tensor, reset: Tensor) -> Tensor:
         """The same features for whole sequences: [T, N, H]."""
         x = self.encoder(inputs)
-        if self.args.gradient_checkpointing:
+        if self.args.gradient_checkpointing and self.core.state_size:
             return x + run_checkpointed(self.core, x, state, reset)[0]
         return x + self.core(x, state, reset)[0]
 
@@ -1359,9 +1359,13 @@ def load_into(agent: Agent) -> dict[str, Any]:
 # ---- Evaluation ------------------------------------------------------------------------------------------------------
 
 
+def time_limit(agent: Agent) -> int | None:
+    return agent.env_spec.max_episode_steps if agent.env_spec else None
+
+
 def step_limit(agent: Agent) -> dict[str, int]:
     """Keyword arguments that make sure that every episode ends."""
-    return {} if agent.env_spec and agent.env_spec.max_episode_steps else {"max_episode_steps": EVAL_STEP_LIMIT}
+    return {} if time_limit(agent) else {"max_episode_steps": EVAL_STEP_LIMIT}
 
 
 def play_episodes(agent: Agent) -> list[Episode]:
@@ -1484,9 +1488,10 @@ def record_video(agent: Agent, run_dir: Path) -> None:
     policy = Policy(agent, args.eval_greedy, seed + 1)
     env: gym.Env = make_env(args, render_mode="rgb_array", **step_limit(agent))
     with gym.wrappers.RecordVideo(env, str(folder), name_prefix="policy") as env:
-        observation, reward, terminated, truncated = env.reset(seed=seed)[0], 0.0, False, False
+        reward: Any = 0.0
+        observation, terminated, truncated = env.reset(seed=seed)[0], False, False
         while not (terminated or truncated):
-            observation, reward, terminated, truncated, _ = env.step(policy.act(observation, float(reward)))
+            observation, reward, terminated, truncated, _ = env.step(policy.act(observation, reward))
     say(f"Video saved in {folder}")
 
 

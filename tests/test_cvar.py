@@ -108,7 +108,7 @@ def test_the_return_so_far_crosses_rollouts_and_restarts_with_episodes(distribut
     agent.return_stats.update(np.array([-2.0, 2]))
     parts = rollouts(distributional, agent, 3)
     assert [part.so_far[:, 0].tolist() for part in parts] == [[0, 4, 6], [6, 7, 0], [0, 4, 6]]
-    seen = parts[1].inputs[:, 0, -1 - distributional.NUM_BUMPS :]
+    seen = parts[1].inputs[:, 0, -2 - distributional.NUM_BUMPS : -1]
     np.testing.assert_allclose(seen[:, :-1], distributional.bumps(np.array([6, 7]) / 2), atol=1e-7)
     assert seen[:, -1].tolist() == [0.25, 0.125]
 
@@ -124,6 +124,21 @@ def test_the_threshold_moves_from_a_guess_to_the_quantile(distributional, progre
     constraint = distributional.CvarConstraint(2.0, 0.2)
     constraint.update(list(range(101)), 30.0, progress)
     assert constraint.threshold == pytest.approx(threshold)
+
+
+@pytest.mark.parametrize(("limit", "threshold"), [(30.0, 30), (500.0, 50)])
+def test_the_threshold_is_at_least_the_lower_of_the_limit_and_the_mean(distributional, limit, threshold):
+    constraint = distributional.CvarConstraint(limit, 0.2)
+    constraint.update(list(range(101)), 30.0, 0.9)  # the quantile is 20
+    assert constraint.threshold == pytest.approx(threshold)
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "clock"), [({"length": 99, "max_episode_steps": 4}, [0, 0.25, 0.5, 0.75, 1]), ({"length": 4}, [0] * 5)]
+)
+def test_with_a_limit_the_network_sees_how_much_of_the_time_limit_is_used(distributional, kwargs, clock):
+    agent = make_agent(distributional, env_id="Toy-v0", env_kwargs=kwargs, cvar_limit=0.0)
+    assert rollouts(distributional, agent)[0].inputs[:10, 0, -1].tolist() == clock * 2
 
 
 def test_with_a_limit_a_time_limit_is_the_end(distributional):

@@ -113,7 +113,8 @@ def test_two_environments_with_eight_minibatches(mode):
 
 @pytest.mark.parametrize(("keep_bias", "grows"), [(4.0, True), (-9.0, False)])
 def test_the_window_grows_for_a_core_that_remembers_and_shrinks_for_one_that_forgets(keep_bias, grows):
-    agent, rollout, batch = prepared_in_mode("truncated", 99, core="ssm", adaptive_bptt=True)
+    agent, rollout, batch = prepared_in_mode("truncated", 99, core="ssm", adaptive_bptt=True, num_envs=64)
+    agent.core.keep.weight.data.zero_()
     agent.core.keep.bias.data.fill_(keep_bias)
     window, states = modes.Window(agent.args), 3 * torch.randn_like(rollout.states)
     for _ in range(30):

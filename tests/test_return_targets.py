@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import logged, make_agent, make_batch, modes, quantile, rollouts, train, weights
+from support import categorical, logged, make_agent, make_batch, modes, quantile, rollouts, train, weights
 
 
 def predicted_means(script, agent, features):
@@ -26,6 +26,17 @@ def test_popart_keeps_predictions_while_the_statistics_move(script):
     make_batch(script, agent, rollouts(script, agent)[0])
     assert agent.units()[1] != pytest.approx(units[1], rel=0.1)
     np.testing.assert_allclose(predicted_means(script, agent, features), before, atol=1e-3)
+
+
+def test_categorical_popart_keeps_a_smooth_prediction():
+    """A fresh critic predicts N(0, 1), which is N(10, 2^2) in the old units."""
+    critics = categorical.Critics(categorical.Args(hidden_size=4))
+    for head in critics.heads:
+        head[-1].weight.data.zero_()
+    categorical.popart(critics, (10.0, 2.0), (10.7, 2.5))
+    probs = critics(torch.randn(4)).softmax(-1).detach().numpy()
+    moved = categorical.Distribution(10.7 + 2.5 * critics.atoms.numpy(), probs)
+    np.testing.assert_allclose([moved.mean(), moved.std()], [[10, 10], [2, 2]], atol=0.01)
 
 
 def test_an_untrained_critic_bootstraps_from_zero_and_is_not_rescaled(script):
@@ -105,7 +116,7 @@ def test_a_difference_of_1_is_learned_beside_10_000(script):
 
 @pytest.mark.parametrize(("bootstrap", "value"), [(True, 10), (False, (1 - 0.9**5) / 0.1)])
 def test_the_value_of_an_endless_stream(script, bootstrap, value):
-    settings = dict(gamma=0.9, bootstrap_truncation=bootstrap, total_timesteps=6000, learning_rate=0.01)
+    settings = dict(gamma=0.9, bootstrap_truncation=bootstrap, total_timesteps=12_000, learning_rate=0.01)
     summary = train(script, env_id="Endless-v0", **settings)
     assert summary["eval"]["predicted_mean"] == pytest.approx(value, rel=0.03)
 
