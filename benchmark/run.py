@@ -4,7 +4,6 @@ Each finished run leaves one small JSON file in the results folder, and is skipp
 """
 
 import importlib
-import json
 import multiprocessing
 import shlex
 import sys
@@ -30,7 +29,7 @@ def condense(summary: dict[str, Any], run_dir: str) -> dict[str, Any]:
     """What the report needs of a run: the summary without its long lists, and a few thinned curves."""
     evaluation = summary["eval"]
     discounted = np.array(evaluation["discounted_returns"])
-    result = {key: summary[key] for key in ("global_step", "train_seconds", "train_return")}
+    result = {key: summary[key] for key in ("global_step", "train_seconds", "train_return", "skipped_minibatches")}
     result |= {key: value for key, value in evaluation.items() if not isinstance(value, list)}
     result["discounted_mean"] = discounted.mean()
     counts, edges = np.histogram(discounted, bins=1 if len(discounted) < 1000 or not np.ptp(discounted) else 30)
@@ -58,11 +57,6 @@ def run_job(job: Job, folder: Path) -> None:
             raise ValueError(f"bad flags in: {job.command}") from None
         result = condense(script.train(args), run_dir)
     save(folder / job.file_name, {"command": job.command} | result)
-
-
-def is_finished(job: Job, folder: Path) -> bool:
-    path = folder / job.file_name
-    return path.exists() and json.loads(path.read_text())["command"] == job.command
 
 
 def run_here(jobs: list[Job], folder: Path, workers: int) -> None:
@@ -120,7 +114,7 @@ class Options:
 def run_suite(jobs: list[Job], options: Options) -> list[Job]:
     """Run what is not finished yet, and return the jobs that failed."""
     folder = (options.results / options.suite).resolve()
-    todo = [job for job in jobs if not is_finished(job, folder)]
+    todo = [job for job in jobs if not job.result(folder)]
     print(f"{len(jobs) - len(todo)} of {len(jobs)} runs are finished already", flush=True)
     if options.dry_run:
         print(*(job.command for job in todo), sep="\n")
@@ -129,7 +123,7 @@ def run_suite(jobs: list[Job], options: Options) -> list[Job]:
         run_with_submitit(todo, folder, options)
     else:
         run_here(todo, folder, options.workers)
-    return [job for job in todo if not is_finished(job, folder)]
+    return [job for job in todo if not job.result(folder)]
 
 
 def main() -> None:

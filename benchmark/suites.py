@@ -3,9 +3,10 @@
 import json
 import re
 import shlex
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmark.results import SCRIPTS
+from benchmark.results import RESULTS, SCRIPTS
 
 
 class Job(NamedTuple):
@@ -22,6 +23,12 @@ class Job(NamedTuple):
     def file_name(self) -> str:
         return re.sub(r"[^\w.=-]+", "_", f"{self.case} {self.script} {self.seed}") + ".json"
 
+    def result(self, folder: Path) -> dict[str, Any] | None:
+        """What this job left in a folder, if it has finished with its present command."""
+        path = folder / self.file_name
+        result = json.loads(path.read_text()) if path.exists() else None
+        return result if result and result["command"] == self.command else None
+
 
 def jobs(cases: dict[str, str], scripts: tuple[str, ...], seeds: int = 3) -> list[Job]:
     return [
@@ -30,6 +37,12 @@ def jobs(cases: dict[str, str], scripts: tuple[str, ...], seeds: int = 3) -> lis
         for case, flags in cases.items()
         for script in scripts
     ]
+
+
+def results(suite: str, case: str, script: str) -> list[dict[str, Any]]:
+    """The committed results of one case, in the order of their seeds."""
+    chosen = (job for job in SUITES[suite] if (job.case, job.script) == (case, script))
+    return [result for job in chosen if (result := job.result(RESULTS / suite))]
 
 
 def ours(name: str, **kwargs: Any) -> str:
@@ -62,12 +75,14 @@ POPGYM = ("RepeatPreviousEasy", "RepeatFirstEasy", "PositionOnlyCartPoleEasy", "
 
 
 def memory() -> list[Job]:
-    cue, short = f"{ours('DelayedCue', delay=50)} {MEMORY}", "--recurrent-mode truncated --bptt-steps 4"
+    cue = f"{ours('DelayedCue', delay=50)} {MEMORY} --total-timesteps 1.5e5"
+    short = "--recurrent-mode truncated --bptt-steps 4"
     cases = {f"{core} full": f"{cue} --core {core}" for core in (*CORES, "none")}
     cases |= {"adaptive": f"{cue} {short} --adaptive-bptt", "fixed": f"{cue} {short}"}
     cases["adaptive CartPole"] = f"{short} --adaptive-bptt --total-timesteps 1e5"
-    for task, steps in zip(POPGYM, ("2.5e5", "2e5", "2e5", "1e6"), strict=True):
+    for task, steps in zip(POPGYM, ("3e5", "2e5", "2e5", "1e6"), strict=True):
         cases[task] = f"--env-id popgym:popgym-{task}-v0 {MEMORY} --total-timesteps {steps}"
+    cases[POPGYM[2]] = cases[POPGYM[2]].replace(MEMORY, "--eval-episodes 200")  # balancing needs the default lambda
     for delay, sizes in {200: "256 --total-timesteps 5e5", 1000: "1024 --total-timesteps 1.5e6"}.items():
         flags = f"{ours('DelayedCue', delay=delay)} {MEMORY} --num-envs 16 --num-steps {sizes}"
         cases |= {f"{core} {delay}": f"{flags} --core {core}" for core in ("lstm", "ssm")}
@@ -80,7 +95,12 @@ GAMBLE = (
     "--core none --num-envs 512 --num-steps 14 --num-minibatches 8 --update-epochs 1 --learning-rate 3e-3 "
     "--gae-lambda 0.9 --ent-coef 0.01 --eval-episodes 20000"
 )
-LIMITS, SLACK_LIMIT = (-2, 0, 3, 5), -6
+CLIFF = (
+    """--env-id CliffWalking-v1 --env-kwargs '{"is_slippery": true, "max_episode_steps": 200}' --core none """
+    "--num-envs 64 --total-timesteps 3e5 --learning-rate 3e-3 --gae-lambda 0.95 --gamma 1 --cvar-alpha 0.1 "
+    "--no-bootstrap-truncation --eval-episodes 1000"
+)
+LIMITS, SLACK_LIMIT, CLIFF_LIMIT = (-2, 0, 3, 5), -6, -140
 
 
 def cvar() -> list[Job]:
@@ -95,6 +115,8 @@ def cvar() -> list[Job]:
     cases |= {f"OneBet {c}": f"{ours('OneBet')} {small} --cvar-alpha 0.1 --cvar-limit {c}" for c in (-1.2, 2)}
     luck = small.replace("--num-steps 14 --num-minibatches 8", "--num-steps 3 --num-minibatches 4")
     cases["HiddenLuck"] = f"{ours('HiddenLuck')} {luck} --cvar-alpha 0.25 --cvar-limit 0.7"
+    limited = CLIFF.replace("--no-bootstrap-truncation", f"--cvar-limit {CLIFF_LIMIT}")  # a limit implies the former
+    cases |= {"Cliff None": CLIFF, f"Cliff {CLIFF_LIMIT}": limited}
     cases |= {f"Venture {limit} scaled": venture(limit, scale=1000) for limit in LIMITS}
     return jobs(cases, DISTRIBUTIONAL)
 
@@ -105,7 +127,7 @@ ABLATION_ENVS = ("CartPole", "Acrobot", "Pendulum")
 def ablations() -> list[Job]:
     def cases(clips: dict[str, str]) -> dict[str, str]:
         variants = {"twin": "", "single": "--no-twin-critics"} | clips
-        common = "--core none --total-timesteps 5e4 --learning-rate 3e-3"
+        common = "--core none --total-timesteps 5e4 --learning-rate 3e-3 --gae-lambda 0.95"
         return {f"{e} {name}": f"--env-id {e}-v1 {common} {v}" for e in ABLATION_ENVS for name, v in variants.items()}
 
     modes = {mode: f"--clip-range-vf 0.2 --vf-clip-mode {mode}" for mode in CLIP_MODES}
@@ -115,14 +137,31 @@ def ablations() -> list[Job]:
 CLASSIC = "--core none --total-timesteps 5e5"
 MUJOCO = (
     "--core none --total-timesteps 1e6 --num-envs 16 --num-steps 128 --update-epochs 6 --learning-rate 1e-3 "
-    "--gamma 0.995 --ent-coef 0.003 --eval-episodes 4"
+    "--gamma 0.995 --gae-lambda 0.95 --ent-coef 0.003 --eval-episodes 4"
 )
+
+
+def zoo() -> list[Job]:
+    """A few updates on environments of every kind, with no wrapper."""
+    popgym = (
+        "Autoencode Battleship Concentration CountRecall HigherLower MineSweeper MultiarmedBandit RepeatFirst "
+        "RepeatPrevious PositionOnlyCartPole VelocityOnlyCartpole NoisyPositionOnlyCartPole PositionOnlyPendulum "
+        "NoisyPositionOnlyPendulum"
+    )
+    ids = ["LunarLander-v3", "Hopper-v5", "FrozenLake-v1", "Blackjack-v1", "Taxi-v4", "minigrid:MiniGrid-Empty-5x5-v0"]
+    ids += [f"popgym:popgym-{task}Easy-v0" for task in popgym.split()]
+    short = "--num-envs 8 --total-timesteps 1500 --eval-episodes 2"
+    cases = {env_id: f"--env-id {env_id} {short}" for env_id in ids}
+    cases["LunarLander-v3 continuous"] = cases["LunarLander-v3"] + """ --env-kwargs '{"continuous": true}'"""
+    return jobs(cases, tuple(SCRIPTS), seeds=1)
+
 
 SUITES: dict[str, list[Job]] = {
     "basics": basics(),
     "memory": memory(),
     "cvar": cvar(),
     "ablations": ablations(),
+    "zoo": zoo(),
     "classic": jobs({env: f"--env-id {env}-v1 {CLASSIC}" for env in ("CartPole", "Acrobot")}, DISTRIBUTIONAL),
     "mujoco": jobs(
         {env: f"--env-id {env}-v5 {MUJOCO}" for env in ("HalfCheetah", "Hopper", "Walker2d")}, DISTRIBUTIONAL

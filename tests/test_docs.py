@@ -1,0 +1,111 @@
+"""What the README and the docs say can be done: their commands, code, recipes, tables and links."""
+
+import dataclasses
+import importlib
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import ALL, ROOT, command_line, logged, quantile, train
+
+from benchmark import run
+from benchmark.report import __main__ as report
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SCRIPTS = {f"{script.__name__}.py": script for script in ALL}
+
+
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def commands(page):
+    parts = (part for block in blocks(page.read_text(), "sh") for part in re.split(r"&&|\n", block))
+    return [words[1:] for words in map(shlex.split, parts) if words[:1] == ["python"]]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_every_command_runs(page, monkeypatch):
+    """Scripts get one small rollout, and suites a dry run. The timing benchmarks need the peer, and only must exist."""
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    for first, *flags in commands(page):
+        if first in SCRIPTS:
+            flags = [flag.replace("Hopper-v5", "Pendulum-v1") for flag in flags]  # MuJoCo is no test dependency
+            small = [] if "--eval-only" in flags else ["--total-timesteps", 1, "--num-envs", 2, "--eval-episodes", 1]
+            assert command_line(SCRIPTS[first], *flags, *small) == 0
+        elif flags[0] == "benchmark.run":
+            assert command_line(run, *flags[1:], "--dry-run") == 0
+        else:
+            assert first == "-m" and importlib.util.find_spec(flags[0])
+
+
+def test_the_python_examples_run(capsys):
+    names = {}
+    for block in blocks((ROOT / "docs/environments.md").read_text(), "python"):
+        exec(block, names)
+    assert names["summary"]["eval"]["lengths"] == [20] * 32
+    assert names["truncated"] and names["outlook"].cvar(0.05) < names["outlook"].mean()
+
+
+def cook(title, monkeypatch):
+    """A copy of the quantile script with one recipe applied."""
+    section = (ROOT / "docs/recipes.md").read_text().split(f"## {title}")[1].split("\n## ")[0]
+    source, name = Path(quantile.__file__).read_text(), title.replace(" ", "_")
+    for hunk in blocks(section, "diff"):
+        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    Path(f"{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, name, raising=False)
+    return importlib.import_module(name)
+
+
+def test_the_cnn_recipe(monkeypatch):
+    script = cook("A CNN encoder", monkeypatch)
+    settings = dict(env_id="Toy-v0", env_kwargs={"observe": "image"}, total_timesteps=1500, learning_rate=0.01)
+    assert train(script, **settings)["eval"]["mean"] >= 4.5  # of 5; guessing earns 2.5
+    assert max(logged("train/replay_error")) < 1e-4
+    assert isinstance(script.load_policy("run").agent.encoder.cnn[0], torch.nn.Conv2d)
+
+
+def test_the_risk_measure_recipe(monkeypatch):
+    """On one bet with a risky share p, the CVaR at 0.4 is 1 - 2.75 p and the blend is 1 - 6.875 p (p up to 0.6)."""
+    script = cook("Another risk measure", monkeypatch)
+    assert script.sample_cvar(np.arange(8.0), 0.5)[0] == pytest.approx((1.5 + 0) / 2)
+    settings = dict(num_envs=512, num_steps=4, total_timesteps=100_000, eval_episodes=4000, learning_rate=0.003)
+    result = train(script, env_id="OneBet-v0", core="none", cvar_alpha=0.4, cvar_limit=-1.0, **settings)["eval"]
+    assert np.mean(np.array(result["returns"]) != 1) == pytest.approx(2 / 6.875, abs=0.1)
+
+
+def test_the_report_rebuilds_every_table_and_plot(tmp_path):
+    shutil.copytree(ROOT / "docs", tmp_path / "docs", ignore=shutil.ignore_patterns("plots"))
+    copies = {page: tmp_path / page.relative_to(ROOT) for page in PAGES}
+    for page, copy in copies.items():
+        copy.write_text(report.BLOCK.sub(r"\1\4", page.read_text()))
+    report.main(tmp_path)
+    for page, copy in copies.items():
+        assert copy.read_text() == page.read_text(), "run python -m benchmark.report"
+    assert {plot.name for plot in tmp_path.glob("docs/plots/*")} == {plot.name for plot in ROOT.glob("docs/plots/*")}
+
+
+def test_the_reference_names_exactly_the_flags_and_all_the_tags():
+    reference = (ROOT / "docs/reference.md").read_text()
+    flags = {script.flag(field.name) for script in ALL for field in dataclasses.fields(script.Args)}
+    assert set(re.findall(r"`(--[\w-]+)`", reference.split("| group |")[1].split("\n\n")[0])) == flags
+    sources = "".join(Path(script.__file__).read_text() for script in ALL)
+    assert all(f"`{tag}`" in reference for tag in re.findall(r'"((?:charts|train|warn|error|returns)/\w+)"', sources))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / path).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
