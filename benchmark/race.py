@@ -21,7 +21,8 @@ from benchmark.measure import machine, train_quietly
 from benchmark.results import RESULTS, SCRIPTS, save
 
 GOAL, EPISODES = 475, 20
-OURS: dict[str, Any] = dict(clip_range_vf=0.2, total_timesteps=300_000)
+OURS: dict[str, Any] = dict(num_envs=16, num_steps=32, num_minibatches=1, update_epochs=6, total_timesteps=200_000)
+OURS |= dict(learning_rate=4e-3, gae_lambda=0.95, ent_coef=0.0, clip_range_vf=0.2)
 
 
 class Solved(Exception):

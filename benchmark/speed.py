@@ -80,7 +80,7 @@ def matmul_seconds(name: str, env_id: str) -> float:
     return EPOCHS * 3 * weights * median(times) / 512**3  # one product forwards and two backwards
 
 
-def main(steps: int = 20_480, repeats: int = 5, results: Path = RESULTS) -> None:
+def main(steps: int = 10_240, repeats: int = 5, results: Path = RESULTS) -> None:
     """Time every contender on CartPole and Pendulum.
 
     Args:

@@ -1,5 +1,7 @@
 """Tables of what a CVaR limit reaches, beside the exact optimum."""
 
+from itertools import pairwise
+
 from benchmark.envs.exact import Venture
 from benchmark.optimum import best_mean
 from benchmark.report.markdown import commands, each, judged, table, values
@@ -47,9 +49,15 @@ def headline() -> str:
     )
 
 
+def risky_share(histogram: dict[str, list[float]]) -> float:
+    """In one bet, every episode is risky that does not return exactly 1."""
+    bins = zip(histogram["counts"], pairwise(histogram["edges"]), strict=True)
+    return 1 - sum(count for count, (low, high) in bins if low <= 1 <= high) / sum(histogram["counts"])
+
+
 def small_gambles() -> str:
     def cells(script: str) -> list[str]:
-        tight, hopeless = ([(x - 1) / 0.7 for x in values("cvar", f"OneBet {c}", script)] for c in (-1.2, 2))
+        tight, hopeless = ([*map(risky_share, values("cvar", f"OneBet {c}", script, "histogram"))] for c in (-1.2, 2))
         met, luck = values("cvar", "OneBet 2", script, "cvar_limit_met"), values("cvar", "HiddenLuck", script, "cvar")
         return [
             judged(each(tight, 2), all(abs(share - 0.2) <= 0.05 for share in tight)),
