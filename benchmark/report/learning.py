@@ -25,11 +25,15 @@ def solved(script: str) -> str:
     return judged(f"{sum(x >= 475 for x in returns)} of {len(returns)}", min(returns) >= 475)
 
 
+def seconds(script: str) -> float:
+    return float(np.median(values("basics", "CartPole", script, "train_seconds")))
+
+
 def headline() -> str:
-    seconds = np.median(values("basics", "CartPole", "quantile", "train_seconds"))
+    returns = values("basics", "CartPole", "quantile")
     return (
-        f"- The command above evaluates at 475 or more on CartPole-v1 for {solved('quantile')} seeds, "
-        f"after about {seconds:.0f} s on one CPU core."
+        f"- The first command evaluates at 475 or more on CartPole-v1 for {sum(x >= 475 for x in returns)} of "
+        f"{len(returns)} seeds, after about {seconds('quantile'):.0f} s on one CPU core."
     )
 
 
@@ -51,7 +55,7 @@ def basics() -> str:
     rows = [
         ("CartPole-v1: seeds at 475 or more", "all", solved),
         ("CartPole-v1: return", "475", span("CartPole", "mean", 0, 475)),
-        ("CartPole-v1: training seconds", "under 60", span("CartPole", "train_seconds", 0, high=60)),
+        ("CartPole-v1: median training seconds", "under 60", lambda s: judged(f"{seconds(s):.0f}", seconds(s) < 60)),
         ("CartPole-v1: predicted return", "99.3 ± 15%", span("CartPole", "predicted_mean", 1, 84.4, 114.2)),
         ("CartPole-v1: predicted std", "under 10", span("CartPole", "predicted_std", 1, high=10)),
         ("Acrobot-v1: return after 300,000 steps", "-90", average("Acrobot", -90)),

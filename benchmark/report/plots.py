@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmark.report.learning import PUBLISHED
 from benchmark.report.risk import optimum, reached
 from benchmark.suites import DISTRIBUTIONAL, LIMITS, results
 
@@ -13,16 +12,16 @@ COLORS = {"quantile": "tab:blue", "categorical": "tab:orange"}
 
 
 def curves() -> Figure:
-    figure = Figure((13, 2.8), layout="constrained")
-    for axes, (env, (suite, _, theirs, _)) in zip(figure.subplots(1, 5), PUBLISHED.items(), strict=True):
+    figure = Figure((10, 2.8), layout="constrained")
+    for axes, env in zip(figure.subplots(1, 3), ("CartPole", "Acrobot", "Pendulum"), strict=True):
         for script in DISTRIBUTIONAL:
-            for index, run in enumerate(results(suite, env, script)):
+            for index, run in enumerate(results("basics", env, script)):
                 steps, returns = np.array(run["charts/episodic_return"]).T
-                axes.plot(steps / 1e6, returns, color=COLORS[script], linewidth=1, label=None if index else script)
-        axes.axhline(theirs, color="black", linestyle="--", linewidth=1, label="CleanRL PPO, final")
-        axes.set(title=env, xlabel="million steps")
+                label = None if index else script
+                axes.plot(steps / 1000, returns, color=COLORS[script], linewidth=1, alpha=0.6, label=label)
+        axes.set(title=f"{env}-v1", xlabel="thousand steps")
     figure.axes[0].set_ylabel("training return, each seed")
-    figure.axes[0].legend(frameon=False, loc="lower right")
+    figure.axes[-1].legend(frameon=False, loc="lower right")
     return figure
 
 
