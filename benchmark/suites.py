@@ -114,6 +114,7 @@ def cvar() -> list[Job]:
     small = f"{GAMBLE} --total-timesteps 4e5 --gamma 1"
     cases |= {f"OneBet {c}": f"{ours('OneBet')} {small} --cvar-alpha 0.1 --cvar-limit {c}" for c in (-1.2, 2)}
     luck = small.replace("--num-steps 14 --num-minibatches 8", "--num-steps 3 --num-minibatches 4")
+    luck = luck.replace("--ent-coef 0.01", "--ent-coef 0.05")  # the safe action must survive until the multiplier is up
     cases["HiddenLuck"] = f"{ours('HiddenLuck')} {luck} --cvar-alpha 0.25 --cvar-limit 0.7"
     limited = CLIFF.replace("--no-bootstrap-truncation", f"--cvar-limit {CLIFF_LIMIT}")  # a limit implies the former
     cases |= {"Cliff None": CLIFF, f"Cliff {CLIFF_LIMIT}": limited}
