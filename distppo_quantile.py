@@ -165,6 +165,8 @@ class Args:
 
 def pinball_loss(quantiles: Tensor, particles: Tensor) -> Tensor:
     """The loss whose minimum puts a share tau of the particles below each quantile. [B, C, K], [B, P] -> [B, C]."""
+    if len(quantiles) > 2048 and quantiles.is_cpu:  # in pieces, so that the pairs below stay in the CPU's cache
+        return torch.cat([*map(pinball_loss, quantiles.split(2048), particles.split(2048))])
     count = quantiles.shape[-1]
     tau = (torch.arange(count, device=quantiles.device) + 0.5) / count
     # (z - q) * (tau - [z < q]) = |z - q| / 2 + (tau - 1/2) * (z - q). The weights tau - 1/2 sum to zero, so z drops

@@ -127,7 +127,7 @@ class Args:
     adaptive_bptt: bool = False
     """in truncated mode, fit the window to how far back the policy looks"""
     gradient_checkpointing: bool = False
-    """recompute the core's activations in the backward pass: less memory, more time"""
+    """recompute the core's and the critics' activations in the backward pass: less memory, more time"""
 
     # Critics
     twin_critics: bool = True
@@ -437,8 +437,13 @@ class Critics(nn.Module):
         self.args = args
         self.heads = nn.ModuleList(mlp(args.hidden_size, 1, NormalizedReLU()) for _ in range(1 + args.twin_critics))
 
+    def values(self, features: Tensor) -> Tensor:
+        return torch.cat([head(features) for head in self.heads], dim=-1)  # [..., C]
+
     def forward(self, features: Tensor) -> Tensor:
-        return torch.cat([head(features) for head in self.heads], dim=-1)  # values [..., C]
+        if self.args.gradient_checkpointing and features.requires_grad:  # else the heads outweigh a checkpointed core
+            return torch.cat([recompute_in_backward(self.values, x, use_reentrant=False) for x in features.split(512)])
+        return self.values(features)
 
     def losses(self, values: Tensor, old: Tensor, returns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The unclipped loss, the clipped loss, and how far the clip moved the prediction: [B, C] each."""

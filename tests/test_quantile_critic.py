@@ -12,9 +12,9 @@ def naive_pinball(quantiles, particles):
     return torch.where(errors < 0, (tau - 1) * errors, tau * errors).mean((-2, -1))
 
 
-@pytest.mark.parametrize(("count", "particles"), [(1, 1), (4, 7), (32, 8)])
-def test_pinball_equals_its_definition(count, particles):
-    quantiles, samples = torch.randn(9, 2, count, requires_grad=True), 3 + 2 * torch.randn(9, particles)
+@pytest.mark.parametrize(("batch", "count", "particles"), [(9, 1, 1), (9, 4, 7), (9, 32, 8), (5000, 4, 3)])
+def test_pinball_equals_its_definition(batch, count, particles):
+    quantiles, samples = torch.randn(batch, 2, count, requires_grad=True), 3 + 2 * torch.randn(batch, particles)
     fast, naive = quantile.pinball_loss(quantiles, samples), naive_pinball(quantiles, samples)
     torch.testing.assert_close(fast, naive)
     torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), quantiles) for loss in (fast, naive)))

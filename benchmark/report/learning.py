@@ -106,10 +106,11 @@ def ablations() -> str:
             cells = []
             for env in ABLATION_ENVS:
                 found, base = (np.array(values("ablations", f"{env} {name}", script)) for name in (variant, "twin"))
-                if variant != "twin":
+                compared = variant != "twin" and min(len(found), len(base)) > 1
+                if compared:
                     summaries = [part for x in (found, base) for part in (x.mean(), x.std(ddof=1), len(x))]
                     marks.append(stats.ttest_ind_from_stats(*summaries, equal_var=False).pvalue < 0.05)
-                cells.append(interval(found.tolist()) + (" \\*" if variant != "twin" and marks[-1] else ""))
+                cells.append(interval(found.tolist()) + (" \\*" if compared and marks[-1] else ""))
             name = {"twin": "twin, no clip", "single": "single, no clip"}.get(variant, f"twin, {variant}")
             rows.append(("scalar" if script == "modes" else script, name, *cells))
     return (
