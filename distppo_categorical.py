@@ -345,16 +345,18 @@ class CvarConstraint:
         rate = 0.15 * len(new_returns) / len(self.returns) * (1 - progress)
         self.integral = min(max(self.integral + rate * error * (1 + self.integral), 0.0), 100.0)
         self.multiplier = max(0.0, self.integral + 4 * error)
+        self.threshold = self.choose_threshold(progress)
+        return {"train/cvar": cvar, "train/cvar_multiplier": self.multiplier}
 
-        # A policy adapts to whatever v it is given, so an early quantile is a trap. Start from a guess at where the
-        # quantile lies once the limit is met. Average some levels around alpha, since one may jump between outcomes.
+    def choose_threshold(self, progress: float) -> float:
+        """The alpha-quantile v of recent returns. A policy adapts to any v it is given, so an early one is a trap."""
         mean = float(np.mean(self.returns))
-        guess = (self.limit + mean) / 2
-        quantile = np.quantile(self.returns, np.linspace(0.5, 1.5, 11) * min(self.alpha, 2 / 3)).mean()
+        guess = (self.limit + mean) / 2  # of where the quantile lies once the limit is met
+        levels = np.linspace(0.5, 1.5, 11) * min(self.alpha, 2 / 3)  # several, since one may jump between outcomes
+        quantile = np.quantile(self.returns, levels).mean()
         threshold = float(quantile + (guess - quantile) * max(0, 1 - 2 * progress))
         # No v below the limit can meet it. But a v above the mean would make the policy indifferent to risk.
-        self.threshold = max(threshold, min(self.limit, mean))
-        return {"train/cvar": cvar, "train/cvar_multiplier": self.multiplier}
+        return max(threshold, min(self.limit, mean))
 
     def mix(self, advantages: Array, rollout: Rollout, critic: Distribution, lam: float) -> Array:
         """The advantages of mean + multiplier * CVaR. The limit acts on the policy alone; the critics stay honest."""
@@ -608,7 +610,7 @@ class Player:
         self.state = torch.zeros(count, agent.core.state_size, device=agent.device)
         self.last_actions = np.zeros((count, agent.actions.width), np.float32)
         self.so_far, self.discount = np.zeros(count), np.ones(count)  # the discounted return so far, and gamma^t
-        self.time = np.zeros(count)
+        self.time = np.zeros(count)  # t, the steps taken in each episode
 
     def inputs(self, observations: Array) -> Tensor:
         agent = self.agent
