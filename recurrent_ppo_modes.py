@@ -149,12 +149,17 @@ class Args:
     capture_video: bool = False
     """record one episode of the final policy"""
 
+    # Continuous actions
+    initial_std: float = 1.0
+    """their standard deviation before training, where 1 is half of their range"""
+
     def __post_init__(self) -> None:
         check_types(self)
         require(self, "at least 1", lambda x: x >= 1, "threads num_envs total_timesteps num_steps num_minibatches")
         require(self, "at least 1", lambda x: x >= 1, "update_epochs hidden_size")
         require(self, "at least 0", lambda x: x >= 0, "seed ent_coef vf_coef eval_episodes")
         require(self, "above 0", lambda x: x > 0, "learning_rate clip_coef max_grad_norm target_kl clip_range_vf")
+        require(self, "above 0", lambda x: x > 0, "initial_std")
         require(self, "between 0 and 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
         require(self, "at least 1", lambda x: x >= 1, "bptt_steps")
         require(self, "at least 0", lambda x: x >= 0, "burn_in_steps")
@@ -488,14 +493,14 @@ class DiscreteActions(nn.Module):
 class BoxActions(nn.Module):
     """A diagonal Gaussian, in units where -1 and 1 are the bounds of the space."""
 
-    def __init__(self, space: spaces.Box) -> None:
+    def __init__(self, space: spaces.Box, std: float = 1.0) -> None:
         super().__init__()
         self.space, self.width = space, space.low.size
         self.low, self.high = space.low.astype(float).ravel(), space.high.astype(float).ravel()
         bounded = (self.low > -1e30) & (self.high < 1e30)  # some environments write the largest float for infinity
         low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
         self.center, self.radius = ((high + low) / 2).clip(self.low, self.high), (high - low) / 2
-        self.log_std = nn.Parameter(torch.zeros(self.width))
+        self.log_std = nn.Parameter(torch.full([self.width], math.log(std)))
 
     def sample(self, mean: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
         """An action as the network sees it, unclipped, and as the environment takes it. Greedy without an rng."""
@@ -518,7 +523,7 @@ class Agent(nn.Module):
         self.observation_space, self.env_spec = env.observation_space, env.spec
         self.observation_stats, self.return_stats = ObservationStats(env.observation_space), ReturnStats()
         space = env.action_space
-        self.actions = BoxActions(space) if isinstance(space, spaces.Box) else DiscreteActions(space)
+        self.actions = BoxActions(space, args.initial_std) if isinstance(space, spaces.Box) else DiscreteActions(space)
         observed, last_action = spaces.flatdim(env.observation_space), self.actions.width * (args.core != "none")
         inputs = observed + last_action  # see Player.inputs
         first = linear(inputs, width, gain=math.sqrt(2 * max(1, width / inputs)))  # unit variance from few inputs too
@@ -761,8 +766,8 @@ def train(args: Args) -> dict[str, Any]:
 # The algorithm ends here. Below: statistics, environments, logs, checkpoints, evaluation and the command line.
 # ======================================================================================================================
 
-SCRIPT, FORMAT_VERSION = "recurrent_ppo_modes", 1
-NETWORK_SETTINGS = ("core", "hidden_size", "twin_critics", "normalize_returns")
+SCRIPT, FORMAT_VERSION = "recurrent_ppo_modes", 2
+NETWORK_SETTINGS = ("core", "hidden_size", "initial_std", "twin_critics", "normalize_returns")
 CHECKPOINT_SECONDS = 15
 EVAL_STEP_LIMIT = 10_000  # for an episode of an environment that has no time limit
 
@@ -1113,6 +1118,8 @@ def new_agent(args: Args) -> Agent:
     torch.set_num_threads(args.threads)
     seed_everything(args.seed)
     agent, ignored = build_agent(args)
+    if args.initial_std != Args.initial_std and isinstance(agent.actions, DiscreteActions):
+        say("warning: --initial-std has no effect on discrete actions")
     if ignored:
         say(f"note: ignoring the text in observation key {', '.join(map(repr, ignored))}")
     if args.capture_video:
@@ -1335,6 +1342,8 @@ def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
         raise SettingError(f"{path} has the newer format {version}; update this script, which reads {FORMAT_VERSION}")
     if checkpoint.get("script") != SCRIPT:
         raise SettingError(f"{path} was written by {checkpoint.get('script')}, not {SCRIPT}; open it with that script")
+    if version == 1:
+        checkpoint["args"]["initial_std"] = 1.0  # format 1 has no such setting
     return checkpoint
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ALL, ROOT, checkpoint, command_line, events, logged, tiny_flags, train, weights
+from support import ALL, ROOT, checkpoint, command_line, events, logged, quantile, tiny_flags, train, weights
 
 
 def folder_content():
@@ -39,9 +39,13 @@ def test_a_new_run_never_overwrites_a_checkpoint(script, capsys):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--hidden-size 8", "--core none", "--no-twin-critics", "--env-id Pendulum-v1", "--env-id Acrobot-v1"]
+    "flags",
+    [
+        *("--hidden-size 8", "--core none", "--no-twin-critics", "--initial-std 0.5"),
+        *("--env-id Pendulum-v1", "--env-id Acrobot-v1"),
+    ],
 )
-def test_a_change_of_shape_is_refused(script, flags, capsys):
+def test_a_change_of_network_is_refused(script, flags, capsys):
     train(script, total_timesteps=1)
     before = folder_content()
     assert command_line(script, "--resume", "--run-dir", "run", *flags.split()) == 2
@@ -79,13 +83,15 @@ def test_a_full_disk_keeps_the_previous_checkpoint(script, monkeypatch, capsys):
     assert not list(Path("run").glob("*.partial"))
 
 
-def test_a_format_1_checkpoint_opens_whole(script):
+@pytest.mark.parametrize("version", range(1, quantile.FORMAT_VERSION + 1))
+def test_a_checkpoint_of_every_format_opens_whole(script, version):
     """These files are never rewritten: every later version must load them as they are."""
-    shutil.copytree(ROOT / "tests" / "checkpoints" / "format_1" / script.__name__, "run")
+    shutil.copytree(ROOT / "tests" / "checkpoints" / f"format_{version}" / script.__name__, "run")
     saved, recorded = checkpoint(), json.loads(Path("run/eval.json").read_text())
-    assert saved["format_version"] == 1
+    assert saved["format_version"] == version
+    assert script.read_checkpoint("run")["args"] == {"initial_std": 1.0} | saved["args"]
     result = script.train(script.saved_args("run", eval_only=True))["eval"]
-    assert result["returns"] == recorded["returns"]
+    assert result["returns"] == pytest.approx(recorded["returns"], rel=1e-4)  # continuous actions round by machine
     assert result["predicted_mean"] == pytest.approx(recorded["predicted_mean"], rel=1e-4)
     script.train(script.saved_args("run", resume=True))
     assert checkpoint()["controller"] == saved["controller"]

@@ -9,6 +9,7 @@ from support import ALL, DISTRIBUTIONAL, categorical, command_line, modes, quant
 BAD = {
     ALL: [
         *("--learning-rate nan", "--learning-rate inf", "--learning-rate 0", "--gamma 1.5", "--gae-lambda -0.1"),
+        *("--initial-std 0", "--initial-std -1", "--initial-std inf"),
         *("--clip-range-vf -1", "--clip-range-vf 0", "--num-envs 0", "--seed -1", "--total-timesteps 1.5"),
         *("--target-kl 0", "--core transformer", "--eval-episodes -1", "--threads 0", "--env-kwargs {broken"),
         *("--env-kwargs [1]", '--env-kwargs {"wheels":3}', '--env-kwargs {"max_episode_steps":0}'),
@@ -22,7 +23,7 @@ BAD = {
     (modes,): ["--recurrent-mode other", "--bptt-steps 0", "--burn-in-steps -1"],
 }
 IDLE = {
-    ALL: ["--vf-clip-reduction joint", "--eval-greedy --eval-episodes 0"],
+    ALL: ["--vf-clip-reduction joint", "--eval-greedy --eval-episodes 0", "--initial-std 0.5"],
     DISTRIBUTIONAL: [
         "--vf-clip-mode mean_only",
         "--vf-clip-std-factor 3 --clip-range-vf 0.2",

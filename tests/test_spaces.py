@@ -59,6 +59,13 @@ def test_box_actions_match_torch_distributions(script):
     torch.testing.assert_close([actions.mean(0), actions.std(0)], [mean[0], normal.scale[0]], atol=0.05, rtol=0)
 
 
+def test_the_initial_std_counts_in_half_ranges(script):
+    """Pendulum's torque runs from -2 to 2, so 0.25 is a torque of 0.5. The bounds are then four stds away."""
+    agent = script.new_agent(script.Args(env_id="Pendulum-v1", initial_std=0.25, device="cpu"))
+    _, torques = agent.actions.sample(np.zeros((20_000, 1), np.float32), np.random.default_rng(0))
+    assert torques.std() == pytest.approx(0.5, rel=0.02)
+
+
 @pytest.mark.parametrize("name", OBSERVATIONS)
 def test_observations_flatten_as_in_gymnasium_and_train(script, name):
     space = SPACES[name]()
