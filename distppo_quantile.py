@@ -1359,6 +1359,8 @@ def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
         raise SettingError(f"{path} has the newer format {version}; update this script, which reads {FORMAT_VERSION}")
     if checkpoint.get("script") != SCRIPT:
         raise SettingError(f"{path} was written by {checkpoint.get('script')}, not {SCRIPT}; open it with that script")
+    if unknown := [flag(name) for name in checkpoint["args"] if not hasattr(Args, name)]:
+        raise SettingError(f"{path} was written by a changed copy, with {', '.join(unknown)}; open it with that copy")
     if version == 1:
         checkpoint["args"]["initial_std"] = 1.0  # format 1 has no such setting
     return checkpoint

@@ -53,7 +53,7 @@ def test_a_change_of_network_is_refused(script, flags, capsys):
     assert folder_content() == before
 
 
-@pytest.mark.parametrize("fault", ["damaged", "newer format", "written by", "no checkpoint"])
+@pytest.mark.parametrize("fault", ["damaged", "newer format", "written by", "--my-flag", "no checkpoint"])
 def test_an_unreadable_checkpoint_exits_with_2_and_stays_untouched(script, fault, capsys):
     train(ALL[ALL.index(script) - 1] if fault == "written by" else script, total_timesteps=1)
     path = Path("run/checkpoint.pt")
@@ -61,6 +61,8 @@ def test_an_unreadable_checkpoint_exits_with_2_and_stays_untouched(script, fault
         path.write_bytes(path.read_bytes()[:5000])
     elif fault == "newer format":
         torch.save(checkpoint() | {"format_version": script.FORMAT_VERSION + 1}, path)
+    elif fault == "--my-flag":
+        torch.save(checkpoint() | {"args": checkpoint()["args"] | {"my_flag": 1}}, path)
     elif fault == "no checkpoint":
         torch.save({"weights": torch.zeros(3)}, path)
     before = folder_content()
