@@ -632,9 +632,9 @@ class Rollout(NamedTuple):
 
 @torch.no_grad()
 def collect_rollout(player: Player, envs: Envs, num_steps: int) -> Rollout:
-    steps, episodes, first_state = [], [], player.state
-    so_far, discount = [player.so_far], [player.discount]
-    features = []
+    """Play on from where the last rollout stopped. The features get one more row, for the last step's bootstrap."""
+    steps, features, episodes = [], [], []
+    first_state, so_far, discount = player.state, [player.so_far], [player.discount]
     for _ in range(num_steps):
         observations, resetting, first = envs.observations, envs.ended, envs.lengths == 0
         inputs, step_features, actions = player.act(observations)
@@ -716,6 +716,7 @@ def ppo_loss(agent: Agent, batch: Batch, state: Tensor) -> tuple[Tensor, dict[st
 
 
 def approx_kl(log_ratio: Tensor, real: Tensor) -> Tensor:
+    """KL(old || new), estimated as the mean of r - 1 - log r: unbiased, and never negative."""
     return (log_ratio.expm1() - log_ratio).sum() / real.sum().clamp(min=1)
 
 

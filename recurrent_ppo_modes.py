@@ -623,8 +623,8 @@ class Rollout(NamedTuple):
 
 @torch.no_grad()
 def collect_rollout(player: Player, envs: Envs, num_steps: int) -> Rollout:
-    steps, episodes, states = [], [], []
-    features = []
+    """Play on from where the last rollout stopped. The features get one more row, for the last step's bootstrap."""
+    steps, features, states, episodes = [], [], [], []
     for _ in range(num_steps):
         states.append(player.state)
         observations, resetting, first = envs.observations, envs.ended, envs.lengths == 0
@@ -702,6 +702,7 @@ def ppo_loss(agent: Agent, batch: Batch, state: Tensor) -> tuple[Tensor, dict[st
 
 
 def approx_kl(log_ratio: Tensor, real: Tensor) -> Tensor:
+    """KL(old || new), estimated as the mean of r - 1 - log r: unbiased, and never negative."""
     return (log_ratio.expm1() - log_ratio).sum() / real.sum().clamp(min=1)
 
 
