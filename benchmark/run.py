@@ -6,13 +6,14 @@ Each finished run leaves one small JSON file in the results folder, and is skipp
 import importlib
 import multiprocessing
 import shlex
+import shutil
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import tyro
@@ -23,6 +24,11 @@ from benchmark.suites import SUITES, Job
 
 CURVES = ("charts/episodic_return", "train/bptt_steps")
 AVERAGES = ("train/vf_clip_fraction",)
+
+
+def refuse(reason: str) -> NoReturn:
+    print(f"error: {reason}", file=sys.stderr)
+    sys.exit(2)
 
 
 def condense(summary: dict[str, Any], run_dir: str) -> dict[str, Any]:
@@ -80,6 +86,8 @@ def run_here(jobs: list[Job], folder: Path, workers: int) -> None:
 def run_with_submitit(jobs: list[Job], folder: Path, options: "Options") -> None:
     import submitit
 
+    if options.submitit == "slurm" and not shutil.which("srun"):
+        refuse("--submitit slurm needs a Slurm cluster, and srun is not on the PATH; try --submitit local")
     executor = submitit.AutoExecutor(options.submitit_logs, cluster=options.submitit)
     executor.update_parameters(timeout_min=options.minutes, slurm_array_parallelism=options.workers)
     if options.partition:
@@ -130,8 +138,7 @@ def main() -> None:
     options = tyro.cli(Options)
     jobs = [job for job in SUITES.get(options.suite, []) if options.only in job.command]
     if not jobs or options.workers < 1:
-        print(f"error: give one of {', '.join(SUITES)}, an --only that matches, and --workers above 0", file=sys.stderr)
-        sys.exit(2)
+        refuse(f"give one of {', '.join(SUITES)}, an --only that matches, and --workers above 0")
     if failed := run_suite(jobs, options):
         sys.exit(f"{len(failed)} runs failed; the same command tries them again")
 

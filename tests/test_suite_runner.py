@@ -40,3 +40,10 @@ def test_every_job_has_its_own_file_and_valid_flags(suite):
 @pytest.mark.parametrize("flags", ["nope", "classic --only nothing", "classic --workers 0"])
 def test_a_bad_request_exits_with_2(flags):
     assert command_line(run, *flags.split()) == 2
+
+
+def test_slurm_is_refused_where_there_is_none(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert command_line(run, "classic", "--submitit", "slurm", "--results", "results") == 2
+    assert "srun" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
