@@ -135,10 +135,10 @@ def ablations() -> list[Job]:
     return jobs(cases(modes), DISTRIBUTIONAL, seeds=5) + jobs(cases({"clipped": "--clip-range-vf 0.2"}), MODES, seeds=5)
 
 
-CLASSIC = "--core none --total-timesteps 5e5"
+CLASSIC = "--core none --total-timesteps 5e5 --learning-rate 2e-3 --ent-coef 0.003"
 MUJOCO = (
-    "--core none --total-timesteps 1e6 --num-envs 16 --num-steps 128 --update-epochs 6 --learning-rate 1e-3 "
-    "--gamma 0.995 --gae-lambda 0.95 --ent-coef 0.003 --eval-episodes 4"
+    "--core none --total-timesteps 1e6 --num-envs 16 --num-steps 128 --num-minibatches 8 --update-epochs 6 "
+    "--gamma 0.995 --gae-lambda 0.97 --ent-coef 0.003 --initial-std 0.4 --eval-episodes 4"
 )
 
 

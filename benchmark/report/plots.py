@@ -3,26 +3,44 @@
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchmark.report.learning import PUBLISHED
 from benchmark.report.risk import optimum, reached
 from benchmark.suites import DISTRIBUTIONAL, LIMITS, results
 
 COLORS = {"quantile": "tab:blue", "categorical": "tab:orange"}
 
 
+def draw_seeds(axes: Axes, suite: str, env: str) -> None:
+    for script in DISTRIBUTIONAL:
+        for index, run in enumerate(results(suite, env, script)):
+            steps, returns = np.array(run["charts/episodic_return"]).T
+            label = None if index else script
+            axes.plot(steps / 1000, returns, color=COLORS[script], linewidth=1, alpha=0.6, label=label)
+    axes.set(title=env, xlabel="thousand steps")
+
+
+def labelled(figure: Figure) -> Figure:
+    figure.axes[0].set_ylabel("training return, each seed")
+    figure.axes[1].legend(frameon=False, loc="lower right")
+    return figure
+
+
 def curves() -> Figure:
     figure = Figure((10, 2.8), layout="constrained")
     for axes, env in zip(figure.subplots(1, 3), ("CartPole", "Acrobot", "Pendulum"), strict=True):
-        for script in DISTRIBUTIONAL:
-            for index, run in enumerate(results("basics", env, script)):
-                steps, returns = np.array(run["charts/episodic_return"]).T
-                label = None if index else script
-                axes.plot(steps / 1000, returns, color=COLORS[script], linewidth=1, alpha=0.6, label=label)
-        axes.set(title=f"{env}-v1", xlabel="thousand steps")
-    figure.axes[0].set_ylabel("training return, each seed")
-    figure.axes[-1].legend(frameon=False, loc="lower right")
-    return figure
+        draw_seeds(axes, "basics", env)
+    return labelled(figure)
+
+
+def published() -> Figure:
+    figure = Figure((12, 2.8), layout="constrained")
+    for axes, (env, (suite, _, theirs, _)) in zip(figure.subplots(1, len(PUBLISHED)), PUBLISHED.items(), strict=True):
+        draw_seeds(axes, suite, env)
+        axes.axhline(theirs, color="black", linestyle=":", label="CleanRL, final")
+    return labelled(figure)
 
 
 def frontier() -> Figure:
@@ -53,5 +71,5 @@ def histograms() -> Figure:
 
 def draw_all(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for draw in (curves, frontier, histograms):
+    for draw in (curves, published, frontier, histograms):
         draw().savefig(folder / f"{draw.__name__}.png", dpi=110, metadata={"Software": None})
