@@ -95,6 +95,20 @@ def published() -> str:
     return table(["environment", "steps", "CleanRL PPO", "goal", *DISTRIBUTIONAL], rows)
 
 
+def published_headline() -> str:
+    def above(script: str) -> int:
+        return sum(
+            mean(values(suite, env, script, "train_return")) > theirs
+            for env, (suite, _, theirs, _) in PUBLISHED.items()
+        )
+
+    return (
+        f"- The mean of three seeds is above CleanRL's published PPO return on {above('quantile')} of these "
+        f"{len(PUBLISHED)} tasks with quantile critics, and on {above('categorical')} with categorical ones. "
+        "[Settings and versions differ](docs/results.md#beside-cleanrl)."
+    )
+
+
 def published_commands() -> str:
     return commands("classic", "Acrobot") + "\n" + commands("mujoco", "Hopper")
 

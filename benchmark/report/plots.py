@@ -24,7 +24,7 @@ def draw_seeds(axes: Axes, suite: str, env: str) -> None:
 
 def labelled(figure: Figure) -> Figure:
     figure.axes[0].set_ylabel("training return, each seed")
-    figure.axes[1].legend(frameon=False, loc="lower right")
+    figure.axes[0].legend(frameon=False, loc="lower right")
     return figure
 
 
