@@ -138,7 +138,7 @@ def ablations() -> list[Job]:
 CLASSIC = "--core none --total-timesteps 5e5 --learning-rate 2e-3 --ent-coef 0.003"
 MUJOCO = (
     "--core none --total-timesteps 1e6 --num-envs 16 --num-steps 128 --num-minibatches 8 --update-epochs 6 "
-    "--gamma 0.995 --gae-lambda 0.97 --ent-coef 0.003 --initial-std 0.4 --eval-episodes 4"
+    "--gamma 0.995 --gae-lambda 0.97 --ent-coef 0.01 --vf-coef 2 --initial-std 0.5 --eval-episodes 4"
 )
 
 
