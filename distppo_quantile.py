@@ -1060,8 +1060,8 @@ def require(args: Args, wanted: str, holds: Any, names: str) -> None:
             raise SettingError(f"{flag(name)} must be {wanted}, got {value}")
 
 
-def idle_settings(args: Args) -> dict[str, tuple[bool, str]]:
-    """For settings that depend on another: whether they are idle, and the reason."""
+def idle_settings(args: Args, discrete: bool = False) -> dict[str, tuple[bool, str]]:
+    """For settings that depend on another, or on the kind of actions: whether they are idle, and the reason."""
     if args.eval_only:
         used = ("eval", "env", "cvar", "seed", "run", "device", "threads", "num_envs", "async", "gamma", "capture")
         return {name: (not name.startswith(used), "with --eval-only") for name in vars(args) if was_typed(name)}
@@ -1074,6 +1074,7 @@ def idle_settings(args: Args) -> dict[str, tuple[bool, str]]:
         "bootstrap_truncation": (args.cvar_limit is not None, "with --cvar-limit, where a time limit is the end"),
         "vf_clip_reduction": (args.clip_range_vf is None or not args.twin_critics, "without two clipped critics"),
         "eval_greedy": (not args.eval_episodes and not args.capture_video, "with --eval-episodes 0"),
+        "initial_std": (discrete, "on discrete actions"),
     }
 
 
@@ -1126,14 +1127,12 @@ def build_agent(args: Args) -> tuple[Agent, list[str]]:
 def new_agent(args: Args) -> Agent:
     """Check all that can be checked before training starts, seed, and build the agent."""
     args = replace(args)  # validates again, in case a field was assigned later
-    for name, (idle, reason) in idle_settings(args).items():
-        if idle and (was_typed(name) or getattr(args, name) != getattr(Args, name)):
-            say(f"warning: {flag(name)} has no effect {reason}")
     torch.set_num_threads(args.threads)
     seed_everything(args.seed)
     agent, ignored = build_agent(args)
-    if args.initial_std != Args.initial_std and isinstance(agent.actions, DiscreteActions):
-        say("warning: --initial-std has no effect on discrete actions")
+    for name, (idle, reason) in idle_settings(args, isinstance(agent.actions, DiscreteActions)).items():
+        if idle and (was_typed(name) or getattr(args, name) != getattr(Args, name)):
+            say(f"warning: {flag(name)} has no effect {reason}")
     if ignored:
         say(f"note: ignoring the text in observation key {', '.join(map(repr, ignored))}")
     if args.capture_video:
@@ -1525,9 +1524,8 @@ def load_policy(run_dir: str | Path, greedy: bool | None = None, seed: int = 0) 
 
 
 def check_video(args: Args) -> None:
-    cure = 'pip install moviepy "gymnasium[classic-control]"'
     if not importlib.util.find_spec("moviepy"):
-        raise SettingError(f"--capture-video needs moviepy: {cure}")
+        raise SettingError('--capture-video needs moviepy: pip install moviepy "gymnasium[classic-control]"')
     with closing(make_env(args)) as env:
         if "rgb_array" not in env.metadata.get("render_modes", ()):
             raise SettingError(f"--capture-video: {args.env_id} has no rgb_array render mode")

@@ -23,7 +23,7 @@ BAD = {
     (modes,): ["--recurrent-mode other", "--bptt-steps 0", "--burn-in-steps -1"],
 }
 IDLE = {
-    ALL: ["--vf-clip-reduction joint", "--eval-greedy --eval-episodes 0", "--initial-std 0.5"],
+    ALL: ["--vf-clip-reduction joint", "--eval-greedy --eval-episodes 0", "--initial-std 0.5", "--initial-std 1"],
     DISTRIBUTIONAL: [
         "--vf-clip-mode mean_only",
         "--vf-clip-std-factor 3 --clip-range-vf 0.2",
@@ -51,8 +51,9 @@ def test_an_idle_flag_is_pointed_out(script, flags, capsys):
     assert f"{flags.split()[0]} has no effect" in capsys.readouterr().err
 
 
-def test_the_main_flags_draw_no_warning(script, capsys):
-    assert command_line(script, *tiny_flags(), "--clip-range-vf", 0.2, "--twin-critics") == 0
+@pytest.mark.parametrize("flags", ["--clip-range-vf 0.2 --twin-critics", "--env-id Pendulum-v1 --initial-std 0.5"])
+def test_flags_that_take_effect_draw_no_warning(script, flags, capsys):
+    assert command_line(script, *tiny_flags(), *flags.split()) == 0
     assert "warning" not in capsys.readouterr().err
 
 
