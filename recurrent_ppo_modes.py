@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "numpy>=2.0", "gymnasium>=1.2", "tyro>=1.0", "tensorboard>=2.21"]
+# dependencies = ["torch>=2.11", "numpy>=2.0", "gymnasium>=1.2.2", "tyro>=1.0", "tensorboard>=2.21", "filelock>=3.13"]
 # ///
 # SPDX-License-Identifier: MIT
 """Recurrent PPO with cached, truncated or full backpropagation through time, and twin clipped scalar critics.
@@ -20,7 +20,9 @@ Seams, each the only way in. Change one, and training, evaluation, video and loa
 
     wrap_env         every environment goes through it
     make_encoder     the module that first sees the observation
-    Agent.policy     the distribution of actions, for acting and for learning
+    make_critic      the hidden layers of a critic
+    Agent.policy     the logits of discrete actions
+    BoxActions       the distribution of continuous actions, in its first three members
     make_optimizer   any torch optimiser
     play_episodes    the evaluation; call it anywhere, and training stays as it is
 
@@ -38,7 +40,6 @@ statistic, but it shows the final observation, whose value is the bootstrap at a
 
 from __future__ import annotations
 
-import argparse
 import copy
 import importlib.util
 import inspect
@@ -47,7 +48,6 @@ import itertools
 import json
 import math
 import multiprocessing
-import operator
 import os
 import pkgutil
 import random
@@ -60,14 +60,15 @@ import threading
 import time
 import traceback
 import zipfile
-from collections import deque, namedtuple
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
-from dataclasses import asdict, dataclass, replace
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, chdir, closing, contextmanager, redirect_stdout, suppress
+from dataclasses import asdict, dataclass, make_dataclass, replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from types import ModuleType
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import gymnasium as gym
 import numpy as np
@@ -76,11 +77,17 @@ import torch.nn.functional as F
 import tyro
 from filelock import FileLock, Timeout
 from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 from numpy import ndarray as Array
-from torch import Tensor, nn
+from torch import Tensor, distributions, nn
 from torch.optim import Adam, Optimizer
 from torch.utils.checkpoint import checkpoint as recompute_in_backward
 from torch.utils.tensorboard import SummaryWriter
+
+SOURCE = Path(globals().get("__file__", "recurrent_ppo_modes.py")).absolute()  # a notebook has no file
+Logs = dict[str, float]
+Units = tuple[float, float]  # the mean and the std of the return
+Json = dict[str, Any]  # settings, infos, summaries and checkpoints
 
 
 @dataclass
@@ -106,19 +113,20 @@ class Args:
     num_steps: int = 64  # steps of each environment in a rollout
     num_minibatches: int = 4  # gradient steps in an epoch
     update_epochs: int = 4  # passes over each rollout
-    learning_rate: float = 1e-3  # Adam's step size
-    anneal_lr: bool = True  # lower the learning rate and the entropy bonus linearly to zero
+    learning_rate: float = 3e-3  # Adam's step size
+    anneal_lr: bool = True  # lower the learning rate and the entropy bonus linearly to zero, and narrow Box actions
     gamma: float = 0.99  # discount factor
-    gae_lambda: float = 0.97  # how far advantages and critic targets follow real rewards before they trust the critic
+    gae_lambda: float = 0.95  # how far advantages and critic targets follow real rewards before they trust the critic
     clip_coef: float = 0.2  # clip range of the policy's probability ratio
-    ent_coef: float = 0.02  # weight of the entropy bonus
+    ent_coef: float = 0.01  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the critics' loss
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
     target_kl: float | None = None  # end an update at the first minibatch whose KL divergence is above this
 
     # Network
     hidden_size: int = 64  # width of every layer
-    core: Literal["lstm", "gru", "ssm", "lru", "none"] = "lstm"  # the network's memory
+    core: Literal["lstm", "gru", "ssm", "lru", "attention", "none"] = "lstm"
+    """the network's memory; lru is a bank of fixed oscillators, and not the LRU of Orvieto et al."""
 
     # Backpropagation through time
     recurrent_mode: Literal["cached", "truncated", "full"] = "full"
@@ -142,10 +150,10 @@ class Args:
     eval_only: bool = False  # evaluate the checkpoint in --run-dir and print the result as JSON
     capture_video: bool = False  # record one episode of the final policy
 
-    # Continuous actions
-    initial_std: float = 1.0  # their standard deviation before training, where 1 is half of their range
+    # PPO
+    initial_std: float = 0.6  # of continuous actions before training, where 1 is half of their range
 
-    # What the agent is shown
+    # Environment
     env_wrappers: tuple[str, ...] = ()  # each a module:callable that takes an environment and returns one; in order
     encoder: Literal["auto", "mlp", "cnn"] = "auto"  # what first sees the observation; auto takes a CNN for images
     normalize_observations: bool = True  # standardise each number of a Box by its running mean and std
@@ -154,13 +162,15 @@ class Args:
     observe_reward: bool = False  # show the network its last reward
 
     # Experiments
-    exp_name: str = Path(__file__).stem  # names the run's folder, and groups runs in a report
+    exp_name: str = SOURCE.stem  # names the run's folder, and groups runs in a report
     init_from: str | None = None  # start a new run from this run's weights and statistics
     eval_every: float | None = None  # also evaluate every so many steps, and keep the best checkpoint in best/
     eval_env_kwargs: str = "{}"  # laid over --env-kwargs in evaluations, for held-out settings
     track: bool = False  # log to Weights & Biases too
     wandb_project_name: str = "distppo"  # with --track
     wandb_entity: str | None = None  # with --track: the team or user
+
+    typed = frozenset[str]()  # no flag: the settings that a command line named, even if at their defaults
 
     def __post_init__(self) -> None:
         check_types(self)
@@ -177,22 +187,29 @@ class Args:
 # ---- The loop --------------------------------------------------------------------------------------------------------
 
 
-def train(args: Args, callback: Callable[[int, dict[str, float]], Any] | None = None) -> dict[str, Any]:
-    """Train an agent, evaluate it, and return the summary. PPO: Schulman et al. 2017, arxiv.org/abs/1707.06347.
+def train(args: Args, callback: Callable[[int, Logs], object] | None = None) -> Json:
+    """Train an agent, evaluate it, and return the summary.
 
     callback(global_step, logs) is called after each update, and a true result ends training there.
     """
     if args.eval_only:
         return evaluate_checkpoint(args)
-    agent = new_agent(args)
-    optimizer = make_optimizer(agent)
-    first_rates = [group["lr"] for group in optimizer.param_groups]
-    window = Window(args)
-    run = Run(agent, optimizer, window)
+    with sparing_the_caller():
+        agent = new_agent(args)
+        run = Run(agent, make_optimizer(agent), Window(args))
+        with run.opened():
+            ppo(run, agent, run.controller, callback)
+            return run.finish()
 
+
+def ppo(run: Run, agent: Agent, window: Window, callback: Callable | None) -> None:
+    """Schulman et al. 2017, arxiv.org/abs/1707.06347."""
+    args = agent.args
+    optimizer = run.optimizer
+    first_rates = [group["lr"] for group in optimizer.param_groups]
     with run.training() as (envs, player):
         while (progress := run.global_step / args.total_timesteps) < 1:
-            agent.annealing = 1 - progress if args.anneal_lr else 1
+            agent.anneal(1 - progress if args.anneal_lr else 1)
             for group, rate in zip(optimizer.param_groups, first_rates, strict=True):
                 group["lr"] = rate * agent.annealing
 
@@ -212,37 +229,35 @@ def train(args: Args, callback: Callable[[int, dict[str, float]], Any] | None = 
             run.record(rollout, logs)
             if callback and callback(run.global_step, logs):
                 break
-    return run.finish()
 
 
-@torch.no_grad()
 def collect_rollout(player: Player, envs: Envs, num_steps: int) -> Rollout:
-    """Play on from where the last rollout stopped. An array [N, ...] that you add to `step` reaches batch and log."""
+    """Play on from where the last rollout stopped. An array [N, ...] that you add to `step` is logged, and in `own`."""
     steps = Steps(num_steps + 1)
     episodes = []
-    with torch.inference_mode():
-        for _ in range(num_steps):
-            step = dict(observations=envs.observations, real=~envs.ended, first=envs.lengths == 0, states=player.state)
-            step |= dict(pixels=envs.pixels, masks=envs.masks)
-            inputs, features, actions = player.act(envs.observations, envs.pixels, envs.masks)
-            rewards, terminated = envs.step(actions)
-            step |= dict(inputs=inputs, features=features, policy=player.policy, actions=player.last_actions)
-            step |= dict(rewards=rewards, terminated=terminated, ended=envs.ended, infos=envs.infos)
-            steps.append(step)
+    for _ in range(num_steps):
+        step = dict(observations=envs.observations, real=~envs.ended, first=envs.lengths == 0, states=player.state)
+        step |= dict(pixels=envs.pixels, masks=envs.masks)
+        inputs, features, actions = player.act(envs.observations, envs.pixels, envs.masks)
+        rewards, terminated = envs.step(actions)
+        step |= dict(inputs=inputs, features=features, policy=player.policy, actions=player.samples)
+        step |= dict(rewards=rewards, terminated=terminated, ended=envs.ended, infos=envs.infos)
+        steps.append(step)
 
-            player.receive(rewards)
-            episodes += envs.finished_episodes(player.so_far, terminated)
-            if not step["real"].all():
-                player.forget(~step["real"])
+        player.receive(rewards)
+        episodes += envs.finished_episodes(player.so_far, terminated)
+        if not step["real"].all():
+            player.forget(~step["real"])
     steps.append(dict(features=player.peek(envs.observations, envs.pixels)))  # to bootstrap
 
     fields = steps.stacked()
+    own = {name: fields.pop(name) for name in list(fields) if name not in Rollout._fields}
     log_probs, _ = player.agent.actions.log_prob_and_entropy(fields["policy"], player.agent.tensor(fields["actions"]))
-    return make_record(Rollout, **fields, log_probs=log_probs, episodes=episodes)
+    return Rollout(**fields, log_probs=log_probs.detach(), episodes=episodes, own=own)
 
 
 @torch.no_grad()
-def make_batch(agent: Agent, rollout: Rollout) -> tuple[Batch, dict[str, float]]:
+def make_batch(agent: Agent, rollout: Rollout) -> tuple[Batch, Logs]:
     """Compute advantages and targets in reward units, move the return scale, then express everything in it."""
     args = agent.args
     real = rollout.real
@@ -265,8 +280,7 @@ def make_batch(agent: Agent, rollout: Rollout) -> tuple[Batch, dict[str, float]]
     advantages = normalize_advantages(advantages, real, agent.return_stats.std, agent.advantage_stats)
     if not advantages.any():
         logs["warn/advantages_uniform_skipped_normalization"] = 1.0
-    batch = make_record(
-        Batch,
+    batch = Batch(
         inputs=rollout.inputs,
         actions=agent.tensor(rollout.actions),
         real=agent.tensor(real),
@@ -275,7 +289,9 @@ def make_batch(agent: Agent, rollout: Rollout) -> tuple[Batch, dict[str, float]]
         old_predictions=old_predictions,
         targets=targets,
         critic_weights=agent.tensor(critic_weights(real, rollout.first)),
-        **{name: torch.as_tensor(x, device=agent.device) for name, x in optional_fields(rollout).items()},
+        pixels=agent.place(rollout.pixels),
+        masks=agent.place(rollout.masks),
+        own=Own({name: agent.place(x) for name, x in rollout.own.items()}),
     )
     return batch, logs
 
@@ -283,11 +299,10 @@ def make_batch(agent: Agent, rollout: Rollout) -> tuple[Batch, dict[str, float]]
 def ppo_loss(agent: Agent, batch: Batch, state: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss of some sequences, replayed from the core's `state`. A term that you add to `terms` is logged."""
     args = agent.args
-    pixels = getattr(batch, "pixels", None)  # these and the masks are there only if the environment has them
-    features = agent.replay(batch.inputs, state, 1 - batch.real, pixels).flatten(0, 1)  # [B, H]
-    batch = type(batch)(*(x.flatten(0, 1) for x in batch))
+    features = agent.replay(batch.inputs, state, 1 - batch.real, batch.pixels).flatten(0, 1)  # [B, H]
+    batch = batch.map(lambda x: x.flatten(0, 1))
 
-    outputs = agent.policy(features, getattr(batch, "masks", None))
+    outputs = agent.policy(features, batch.masks)
     log_probs, entropy = agent.actions.log_prob_and_entropy(outputs, batch.actions)
     log_ratio = (log_probs - batch.old_log_probs) * batch.real
     policy = policy_loss(log_ratio, batch.advantages, args.clip_coef)
@@ -295,9 +310,12 @@ def ppo_loss(agent: Agent, batch: Batch, state: Tensor) -> tuple[Tensor, dict[st
     unclipped, clipped, moved = agent.critics.losses(agent.critics(features), batch.old_predictions, batch.targets)
     value = value_loss(unclipped, clipped, args.vf_clip_reduction)
 
-    terms = dict(real=batch.real, log_ratio=log_ratio, policy=policy, entropy=entropy)
-    terms |= dict(value=value, unclipped=unclipped, clipped=clipped, moved=moved)
+    terms = dict(real=batch.real, log_ratio=log_ratio, policy=policy, entropy=entropy, value=value)
+    means = batch.old_predictions  # [B, C]
+    terms |= dict(unclipped=unclipped, clipped=clipped, moved=moved, twin_gap=means.amax(1) - means.amin(1))
     bonus = agent.annealing * args.ent_coef * entropy
+    if isinstance(agent.actions, BoxActions):
+        bonus = bonus - OVERSHOOT_COEF * agent.actions.overshoot(outputs)
     losses = (policy - bonus) * batch.real + args.vf_coef * value * batch.critic_weights  # [B]
     return losses.sum() / batch.real.sum().clamp(min=1), {name: term.detach() for name, term in terms.items()}
 
@@ -333,12 +351,20 @@ def make_encoder(space: spaces.Space, args: Args) -> nn.Module:
     Each part of a Dict or Tuple gets its own. An image comes scaled to 0..1, any other Box standardised, and a
     Discrete or MultiDiscrete one-hot.
     """
-    return ImageEncoder(space.shape) if is_image(space, args) else nn.Flatten()
+    return ImageEncoder(space.shape or ()) if is_image(space, args) else nn.Flatten()
+
+
+def make_critic(width: int) -> nn.Sequential:
+    """Any layers, [B, width] -> [B, width]. Critics adds the linear one that gives the outputs, which popart moves."""
+    return nn.Sequential(linear(width, width, gain=math.sqrt(2)), NormalizedReLU())
 
 
 def make_optimizer(agent: Agent) -> Optimizer:
     """Any optimiser, with any parameter groups: annealing, clipping and the guard against NaN hold for all."""
     return Adam(agent.parameters(), agent.args.learning_rate, eps=1e-5, fused=True)
+
+
+EMPTY = np.zeros(0)
 
 
 class Rollout(NamedTuple):
@@ -355,11 +381,17 @@ class Rollout(NamedTuple):
     features: Tensor  # [T + 1, N, H]
     states: Tensor  # [T, N, state size], before each step
     episodes: list[Episode]  # those that ended
-    policy: Any = None  # [T, N, action size], the logits or means that acted
-    log_probs: Any = None  # [T, N], of the actions under them
-    pixels: Any = None  # [T, N, size of the images], in their own dtype
-    masks: Any = None  # [T, N, action size], true where an action is allowed
-    infos: Any = None  # [T, N, keys of --log-info], NaN where a step has none
+    policy: Tensor = torch.zeros(0)  # [T, N, the actor's outputs], as they acted
+    log_probs: Tensor = torch.zeros(0)  # [T, N], of the actions under them
+    pixels: Array = EMPTY  # [T, N, size of the images], in their own dtype
+    masks: Array = EMPTY  # [T, N, the actor's outputs], true where an action is allowed
+    infos: Array = EMPTY  # [T, N, info_tags], NaN where a step has none
+    own: Mapping[str, Array] = {}  # what you add to a step
+
+
+class Own(dict[str, Tensor]):
+    def clone(self) -> Own:  # as every other field of a Batch can
+        return copy.deepcopy(self)
 
 
 class Batch(NamedTuple):
@@ -373,25 +405,13 @@ class Batch(NamedTuple):
     old_predictions: Tensor
     targets: Tensor
     critic_weights: Tensor
+    pixels: Tensor | None = None
+    masks: Tensor | None = None
+    own: Own = Own()
 
-
-def make_record(kind: Any, **fields: Any) -> Any:
-    """A Rollout or a Batch. Keywords that it does not declare become further fields."""
-    return kind(**fields) if fields.keys() <= set(kind._fields) else namedtuple(kind.__name__, fields)(**fields)
-
-
-def added_fields(rollout: Rollout) -> dict[str, Any]:
-    return {name: x for name, x in rollout._asdict().items() if name not in Rollout._fields}
-
-
-def optional_fields(rollout: Rollout) -> dict[str, Any]:
-    """What a Batch has beyond the fields that it declares."""
-    fields = added_fields(rollout)
-    if rollout.pixels is not None and rollout.pixels.size:
-        fields["pixels"] = rollout.pixels
-    if rollout.masks is not None and not rollout.masks.all():
-        fields["masks"] = rollout.masks
-    return fields
+    def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
+        own = Own({name: change(x) for name, x in self.own.items()})
+        return Batch._make([*(x if x is None else change(x) for x in self[:-1]), own])
 
 
 class Steps:
@@ -399,25 +419,21 @@ class Steps:
 
     def __init__(self, length: int) -> None:
         self.length = length
-        self.fields: dict[str, Any] = {}
+        self.fields: Json = {}
         self.counts: dict[str, int] = {}
 
-    def append(self, step: dict[str, Any]) -> None:
+    def append(self, step: Mapping[str, Array | Tensor]) -> None:
         for name, x in step.items():
             t = self.counts.get(name, 0)
             if t == 0:
-                self.fields[name] = self.blank(x)
+                shape = (self.length, *x.shape)
+                self.fields[name] = x.new_empty(shape) if isinstance(x, Tensor) else np.empty(shape, x.dtype)
             elif x.dtype != self.fields[name].dtype:
                 raise TypeError(f"a step's {name} changed from {self.fields[name].dtype} to {x.dtype}")
             self.fields[name][t] = x
             self.counts[name] = t + 1
 
-    @torch.inference_mode(False)  # so that a loss can use it
-    def blank(self, x: Any) -> Any:
-        shape = (self.length, *x.shape)
-        return x.new_empty(shape) if isinstance(x, Tensor) else np.empty(shape, x.dtype)
-
-    def stacked(self) -> dict[str, Any]:
+    def stacked(self) -> Json:
         return {name: self.fields[name][:count] for name, count in self.counts.items()}
 
 
@@ -437,7 +453,7 @@ def cut_windows(batch: Batch, windows: Tensor, length: int) -> Batch:
     num_steps, num_envs = batch.real.shape
     steps = windows[:, 0] + torch.arange(length, device=windows.device)[:, None]  # [length, S]
     rows = (steps.clamp(max=num_steps - 1) * num_envs + windows[:, 1]).flatten()
-    cut = type(batch)(*(x.flatten(0, 1).index_select(0, rows).unflatten(0, steps.shape) for x in batch))
+    cut = batch.map(lambda x: x.flatten(0, 1).index_select(0, rows).unflatten(0, steps.shape))
     inside = steps < num_steps  # the last window may hang over the rollout's end
     return cut._replace(real=cut.real * inside, critic_weights=cut.critic_weights * inside)
 
@@ -452,7 +468,7 @@ def burn_in(agent: Agent, batch: Batch, states: Tensor, windows: Tensor, count: 
     state = states[(starts - count).clamp(min=0), envs]  # [S, state size]
     for back in range(min(count, len(states) - 1), 0, -1):
         steps = (starts - back).clamp(min=0)
-        pixels = batch._asdict()["pixels"][steps, envs] if "pixels" in batch._fields else None
+        pixels = None if batch.pixels is None else batch.pixels[steps, envs]
         advanced = agent.step(batch.inputs[steps, envs], state, pixels)[1] * batch.real[steps, envs, None]
         state = torch.where(starts[:, None] >= back, advanced, state)  # nothing precedes the rollout's first step
     return state
@@ -469,19 +485,18 @@ def run_checkpointed(core: nn.Module, x: Tensor, state: Tensor, reset: Tensor) -
     return torch.cat(outputs), state
 
 
+@torch.no_grad()
 def memory_share(agent: Agent, windows: Batch, state: Tensor) -> float:
-    """The share of the policy's variance at the windows' last step that their first state explains, to first order.
+    """The share of the policy's variance at the windows' last step that goes if all start from the same state.
 
-    The bare gradient at that state is about as large on any task: it says only that the core can remember. Multiplied
-    by how the state really varies, it says whether the policy uses what is remembered.
+    The gradient at that state is about as large on any task: it says only that the core can remember. This says whether
+    the policy uses what is remembered.
     """
-    state = state.clone().requires_grad_()
-    x = agent.encoder(agent.senses.in_pieces(windows.inputs, getattr(windows, "pixels", None))).detach()
-    outputs = agent.policy(x[-1] + agent.core(x, state, 1 - windows.real)[0][-1])  # [S, action size]
-    deviations = (outputs - outputs.mean(0)).detach()
-    (gradient,) = torch.autograd.grad(outputs, state, deviations, materialize_grads=True)
-    explained = (gradient * (state - state.mean(0))).sum().detach()
-    return float((explained / deviations.square().sum()).nan_to_num(0))
+    starts = state, state.mean(0).expand_as(state)
+    lasts = (agent.replay(windows.inputs, start, 1 - windows.real, windows.pixels)[-1] for start in starts)
+    outputs, blind = map(agent.policy, lasts)
+    deviations = outputs - outputs.mean(0)  # [S, action size]
+    return float((((outputs - blind) * deviations).sum() / deviations.square().sum()).nan_to_num(0))
 
 
 class Window:
@@ -491,7 +506,7 @@ class Window:
         self.length = window_length(args)
         self.adaptive = args.adaptive_bptt and args.recurrent_mode == "truncated"
 
-    def adapt(self, agent: Agent, batch: Batch, states: Tensor) -> dict[str, float]:
+    def adapt(self, agent: Agent, batch: Batch, states: Tensor) -> Logs:
         """Lengthen the window while the policy still leans on what came before it, and shorten it once it does not."""
         num_steps, num_envs = batch.real.shape
         starts = torch.arange(0, num_steps - self.length + 1, self.length)
@@ -501,10 +516,10 @@ class Window:
         self.length = min(max(self.length + change, 1), num_steps)
         return {"train/memory_share": share}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         return {"length": self.length}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Json) -> None:
         if self.adaptive:
             self.length = state["length"]
 
@@ -513,7 +528,7 @@ class Window:
 
 
 @torch.no_grad()
-def popart(critics: Critics, old_units: tuple[float, float], new_units: tuple[float, float]) -> None:
+def popart(critics: Critics, old_units: Units, new_units: Units) -> None:
     """Rewrite each critic's last layer for a new (mean, std), so that its predictions in reward units stay put.
 
     van Hasselt et al. 2016, arxiv.org/abs/1602.07714.
@@ -521,9 +536,9 @@ def popart(critics: Critics, old_units: tuple[float, float], new_units: tuple[fl
     old_mean, old_std = old_units
     mean, std = new_units
     if old_std:  # an untrained critic has no predictions to keep
-        for *_, weight, bias in (head.parameters() for head in critics.heads):
-            weight.mul_(old_std / std)
-            bias.mul_(old_std / std).add_((old_mean - mean) / std)
+        for layer in critics.last_layers():
+            layer.weight.mul_(old_std / std)
+            layer.bias.mul_(old_std / std).add_((old_mean - mean) / std)
 
 
 class Critics(nn.Module):
@@ -532,7 +547,11 @@ class Critics(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.args = args
-        self.heads = nn.ModuleList(mlp(args.hidden_size, 1, NormalizedReLU()) for _ in range(1 + args.twin_critics))
+        bodies = (make_critic(args.hidden_size) for _ in range(1 + args.twin_critics))
+        self.heads = nn.ModuleList(body.append(linear(args.hidden_size, 1, 0.01)) for body in bodies)
+
+    def last_layers(self) -> list[nn.Linear]:
+        return [head[-1] for head in self.heads]  # type: ignore[index]
 
     def values(self, features: Tensor) -> Tensor:
         return torch.cat([head(features) for head in self.heads], dim=-1)  # [..., C]
@@ -541,6 +560,10 @@ class Critics(nn.Module):
         if self.args.gradient_checkpointing and features.requires_grad:  # else the heads outweigh a checkpointed core
             return torch.cat([recompute_in_backward(self.values, x, use_reentrant=False) for x in features.split(512)])
         return self.values(features)
+
+    def lower(self, features: Tensor) -> Tensor:
+        """The lower of the predictions. Twin critics: arxiv.org/abs/1802.09477."""
+        return self(features).amin(-1)
 
     def losses(self, values: Tensor, old: Tensor, returns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The unclipped loss, the clipped loss, and how far the clip moved the prediction: [B, C] each."""
@@ -616,17 +639,14 @@ def minibatches(count: int, args: Args, device: torch.device) -> Iterator[Tensor
 
 def gradient_step(agent: Agent, optimizer: Optimizer, loss: Tensor, log_ratio: Tensor) -> dict[str, Tensor]:
     """One step with a clipped gradient. If anything is not finite, weights and optimiser stay as they are."""
-    # A GradScaler skips the step if the gradient holds a NaN. Unlike an `if`, it does not wait for the GPU to find out.
-    guard = torch.amp.GradScaler(agent.device.type, init_scale=1.0)
     optimizer.zero_grad()
-    guard.scale(loss).backward()
-    trained = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    norms = {p: torch.linalg.vector_norm(p.grad) for p in trained}
-    norm = torch.stack(list(norms.values())).norm()
-    core_norm = torch.stack([torch.zeros_like(norm), *(norms[p] for p in agent.core.parameters() if p in norms)]).norm()
+    loss.backward()
+    trained = [p for group in optimizer.param_groups for p in group["params"]]
+    core_norm = nn.utils.get_total_norm([p.grad for p in agent.core.parameters() if p.grad is not None])
+    norm = nn.utils.clip_grad_norm_(trained, agent.args.max_grad_norm)
     skipped = ~(norm + loss.detach() + log_ratio.sum()).isfinite()
-    nn.utils.clip_grads_with_norm_(trained, agent.args.max_grad_norm, norm.masked_fill(skipped, math.nan))
-    guard.step(optimizer)
+    if not skipped:
+        optimizer.step()
     return dict(norm=norm, core_norm=core_norm, skipped=skipped)
 
 
@@ -640,7 +660,7 @@ class Agent(nn.Module):
         super().__init__()
         self.args = args
         self.device = pick_device(args)
-        self.env_spec: Any = env.spec
+        self.env_spec = env.spec
         self.observation_space = env.observation_space
         numbers = [part for part, _ in leaves(env.observation_space) if not is_image(part, args)]
         self.observation_stats = ObservationStats(spaces.Tuple(numbers))
@@ -648,8 +668,11 @@ class Agent(nn.Module):
         self.advantage_stats = RunningStats()
         self.reward_stats = ReturnStats() if args.observe_reward else None
         self.annealing = 1.0  # the share of the learning rate and of the entropy bonus that is left
-        self.kept: dict[str, Any] = {}  # your own state, such as visit counts: a checkpoint saves and restores it
-        self.heard: set[str] = set()  # the keys that infos have had: "/mask", "/score" and those of --log-info
+        self.kept: Json = {}  # your own state, such as visit counts: a checkpoint saves and restores it
+        self.heard = Heard()
+        self.tanh_actor = False  # see migrate
+        self.warned: set[str] = set()
+        self.home = Path.cwd()  # where the paths of the settings start
 
         space = env.action_space
         self.actions = BoxActions(space, args.initial_std) if isinstance(space, spaces.Box) else DiscreteActions(space)
@@ -657,7 +680,7 @@ class Agent(nn.Module):
         last_action = self.actions.width * (args.core != "none")  # see Player.inputs
         self.encoder = first_layer(self.senses.width, last_action, args.observe_reward, args.hidden_size)
         self.core: Any = CORES[args.core](args.hidden_size, args.num_steps)
-        self.actor = mlp(args.hidden_size, self.actions.width, nn.Tanh())
+        self.actor = mlp(args.hidden_size, self.actions.width * self.actions.OUTPUTS, NormalizedReLU())
         self.critics = Critics(args)
         self.to(self.device)
 
@@ -675,28 +698,41 @@ class Agent(nn.Module):
         return x + self.core(x, state, reset)[0]
 
     def policy(self, features: Tensor, masks: Tensor | None = None) -> Tensor:
-        """The distribution of actions [B, action size]: logits for discrete ones, means for continuous ones."""
+        """For acting and for learning: the logits of discrete actions, or what BoxActions.distribution takes."""
         outputs = self.actor(features)
         return outputs if masks is None else outputs.masked_fill(~masks, -1e9)  # -inf would make the entropy NaN
 
     @torch.no_grad()
     def predict(self, features: Tensor) -> Array:
-        """The lower critic's expected return, in reward units. Twin critics: arxiv.org/abs/1802.09477."""
+        """The lower critic's expected return, in reward units."""
         mean, std = self.units()
-        return mean + std * self.critics(features).amin(-1).cpu().double().numpy()
+        return mean + std * self.critics.lower(features).double().numpy(force=True)
 
-    def units(self) -> tuple[float, float]:
+    def anneal(self, share: float) -> None:
+        if isinstance(self.actions, BoxActions):
+            self.actions.log_std.data -= NARROWING * max(0, self.annealing - share)
+        self.annealing = share
+
+    def units(self) -> Units:
         """A critic's output y means mean + std * y in reward units. Both are 0 until the first reward."""
         return (float(self.return_stats.mean), self.return_stats.std) if self.args.normalize_returns else (0.0, 1.0)
 
-    def having(self, **changes: Any) -> Agent:
+    def having(self, **changes: object) -> Agent:
         """The same network and statistics, under other settings."""
         other = copy.copy(self)
-        other.args = replace(self.args, **changes)
+        other.args = changed(self.args, **changes)
         return other
 
     def tensor(self, array: Array) -> Tensor:
         return torch.as_tensor(array, dtype=torch.float32, device=self.device)
+
+    def place(self, array: Array) -> Tensor:
+        return torch.as_tensor(array, device=self.device)  # in its own dtype
+
+
+# Training draws from torch's generator. Other players bring their own, and a greedy one has none.
+Chance = torch.Generator | np.random.Generator | None
+Acted = tuple[Tensor, Tensor, Array]
 
 
 class Player:
@@ -704,36 +740,40 @@ class Player:
 
     def __init__(self, agent: Agent, count: int, seed: int, greedy: bool = False) -> None:
         self.agent = agent
-        self.rng = None if greedy else np.random.default_rng(seed)
+        self.rng: Chance = None if greedy else np.random.default_rng(seed)
         self.state = torch.zeros(count, agent.core.state_size, device=agent.device)
         self.last_actions = np.zeros((count, agent.actions.width), np.float32)
         self.last_rewards = np.zeros(count)
         self.so_far = np.zeros(count)  # the discounted return so far
         self.discount = np.ones(count)  # gamma^t
 
-    def inputs(self, observations: Array) -> Tensor:
-        args = self.agent.args
-        parts = [self.agent.observation_stats.normalize(observations) if args.normalize_observations else observations]
-        if args.core != "none":  # without a core, the last action would be a back door to memory
+    def inputs(self, observations: Array, xp: ModuleType = np) -> Tensor:
+        """What the network is shown. An export traces this with tensors, and torch for `xp`."""
+        agent = self.agent
+        normalize = agent.args.normalize_observations
+        parts = [agent.observation_stats.normalize(observations, xp) if normalize else observations]
+        if agent.args.core != "none":  # without a core, the last action would be a back door to memory
             parts.append(self.last_actions)
-        if stats := self.agent.reward_stats:
-            parts.append(np.arcsinh(self.last_rewards[:, None] / (math.hypot(stats.mean, stats.std) or math.inf)))
-        return self.agent.tensor(np.concatenate(parts, axis=1, dtype=np.float32))
+        if stats := agent.reward_stats:
+            parts.append(xp.asinh(self.last_rewards[:, None] / (math.hypot(stats.mean, stats.std) or math.inf)))
+        return torch.cat([agent.tensor(part) for part in parts], 1)
 
-    def act(self, observations: Array, pixels: Any = None, masks: Any = None) -> tuple[Tensor, Tensor, Array]:
+    @torch.no_grad()
+    def act(self, observations: Array, pixels: Array | None = None, masks: Array | None = None) -> Acted:
         """The network's inputs, its features, and actions for the environments."""
+        agent = self.agent
         inputs = self.inputs(observations)
-        features, self.state = self.agent.step(inputs, self.state, self.on_device(pixels))
-        self.policy = self.agent.policy(features, None if masks is None or masks.all() else self.on_device(masks))
-        self.last_actions, actions = self.agent.actions.sample(self.policy.cpu().numpy(), self.rng)
+        features, self.state = agent.step(inputs, self.state, None if pixels is None else agent.place(pixels))
+        self.policy = agent.policy(features, None if masks is None or masks.all() else agent.place(masks))
+        self.samples, actions = agent.actions.sample(self.policy, self.rng)
+        self.last_actions = agent.actions.squash(torch.from_numpy(self.samples)).numpy()
         return inputs, features, actions
 
-    def peek(self, observations: Array, pixels: Any = None) -> Tensor:
+    @torch.no_grad()
+    def peek(self, observations: Array, pixels: Array | None = None) -> Tensor:
         """The features that `act` would compute, without remembering anything."""
-        return self.agent.step(self.inputs(observations), self.state, self.on_device(pixels))[0]
-
-    def on_device(self, array: Array | None) -> Tensor | None:
-        return torch.as_tensor(array, device=self.agent.device) if array is not None and array.size else None
+        images = None if pixels is None else self.agent.place(pixels)
+        return self.agent.step(self.inputs(observations), self.state, images)[0]
 
     def receive(self, rewards: Array) -> None:
         self.last_rewards = rewards
@@ -762,15 +802,16 @@ class Senses(nn.Module):
         self.encoders = nn.ModuleList(make_encoder(part, args) for part in self.parts)
         self.plain = all(type(encoder) is nn.Flatten for encoder in self.encoders) and not any(self.images)
         self.sizes = [spaces.flatdim(part) for part in self.parts]
-        blank = torch.zeros(1, sum(self.sizes))
-        self.width = self(blank, blank).shape[-1] - sum(itertools.compress(self.sizes, self.images))  # left unread
+        self.shapes = [(isinstance(p, ARRAY_SPACES) and p.shape) or (spaces.flatdim(p),) for p in self.parts]
+        blanks = (torch.zeros(1, *shape) for shape in self.shapes)
+        self.width = sum(encoder(blank).shape[-1] for encoder, blank in zip(self.encoders, blanks, strict=True))
 
-    def read(self, observations: Any, count: int) -> tuple[Array, Array]:
+    def read(self, observations: object, count: int) -> tuple[Array, Array]:
         """A row of numbers and a row of pixels for each of `count` observations. Bytes stay bytes."""
         if not any(self.images):
             return flatten(self.space, observations, count), np.zeros((count, 0), np.uint8)
         numbers = [np.zeros((count, 0))]
-        pixels = []
+        pixels: list[Array] = []
         for (part, value), image in zip(leaves(self.space, observations), self.images, strict=True):
             if image:
                 pixels.append(np.asarray(value, pixel_type(part)).reshape(count, -1))
@@ -784,14 +825,14 @@ class Senses(nn.Module):
             return inputs
         rest = inputs.flatten(end_dim=-2)
         seen = []
-        for part, size, image, encoder in zip(self.parts, self.sizes, self.images, self.encoders, strict=True):
+        for part, shape, image, encoder in zip(self.parts, self.shapes, self.images, self.encoders, strict=True):
+            size = math.prod(shape)
             if image:
                 x = pixels.flatten(end_dim=-2)[:, :size] * (1 / brightest(part))
                 pixels = pixels[..., size:]
             else:
                 x, rest = rest.tensor_split([size], -1)
-            shape = part.shape if isinstance(part, spaces.Box | spaces.MultiBinary) else ()
-            seen.append(encoder(x.unflatten(-1, shape or (size,))))
+            seen.append(encoder(x.unflatten(-1, shape)))
         return torch.cat([*seen, rest], -1).unflatten(0, inputs.shape[:-1])
 
     def in_pieces(self, inputs: Tensor, pixels: Tensor | None) -> Tensor:
@@ -804,13 +845,13 @@ class Senses(nn.Module):
         return torch.cat(seen).unflatten(0, inputs.shape[:2])
 
 
-def image_axes(shape: Any) -> list[int]:
+def image_axes(shape: Sequence[int]) -> list[int]:
     """Height and width: the two neighbouring axes that hold the largest square. Others are channels or frames."""
     first = max(range(len(shape) - 1), key=lambda i: (min(shape[i : i + 2]), shape[i] == shape[i + 1]))
     return [first, first + 1]
 
 
-def is_image(space: Any, args: Args) -> bool:
+def is_image(space: spaces.Space, args: Args) -> bool:
     """For auto, a grid of at least 5 by 5: of bytes or booleans, or of floats from 0 to 1 or 255 with channels."""
     if args.encoder == "mlp" or not isinstance(space, spaces.Box | spaces.MultiBinary) or len(space.shape) < 2:
         return False
@@ -819,11 +860,11 @@ def is_image(space: Any, args: Args) -> bool:
     return args.encoder == "cnn" or (pixels and min(space.shape[axis] for axis in image_axes(space.shape)) >= 5)
 
 
-def pixel_type(space: Any) -> Any:
+def pixel_type(space: spaces.Space) -> type:
     return np.uint8 if isinstance(space, spaces.MultiBinary) or space.dtype in (np.uint8, bool) else np.float32
 
 
-def brightest(space: Any) -> float:
+def brightest(space: spaces.Space) -> float:
     high = float(np.abs(space.high).max()) if isinstance(space, spaces.Box) else 1.0
     return high if 0 < high < 1e30 else 1.0
 
@@ -831,7 +872,7 @@ def brightest(space: Any) -> float:
 class ImageEncoder(nn.Module):
     """The three convolutions of Mnih et al. 2015, doi.org/10.1038/nature14236, or just one for a small grid."""
 
-    def __init__(self, shape: Any) -> None:
+    def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
         self.axes = [1 + axis for axis in image_axes(shape)]
         height, width = (shape[axis - 1] for axis in self.axes)
@@ -852,10 +893,10 @@ class ImageEncoder(nn.Module):
         return F.normalize(features) * (0.25 * math.sqrt(features.shape[1]))
 
 
-def linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
+def linear(inputs: int, outputs: int, gain: float = 1.0, bias: Tensor | float = 0.0) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
     nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
+    layer.bias.data[:] = bias
     return layer
 
 
@@ -869,13 +910,11 @@ def first_layer(observed: int, last_action: int, others: int, width: int) -> nn.
 
 def mlp(width: int, outputs: int, activation: nn.Module, bias: Tensor | float = 0.0) -> nn.Sequential:
     """A head that starts out close to `bias`."""
-    last = linear(width, outputs, gain=0.01)
-    last.bias.data += bias
-    return nn.Sequential(linear(width, width, gain=math.sqrt(2)), activation, last)
+    return nn.Sequential(linear(width, width, gain=math.sqrt(2)), activation, linear(width, outputs, 0.01, bias))
 
 
 class NormalizedReLU(nn.Module):
-    """The critics' activation. ReLU, because tanh is odd and slow to learn an even function such as CartPole's value.
+    """The heads' activation. ReLU, because tanh is odd and slow to learn an even function such as CartPole's value.
 
     Normalised, because otherwise large inputs get values that move faster than others, and the policy chases that gap.
     """
@@ -897,20 +936,21 @@ def chrono_biases(width: int, horizon: int) -> Tensor:
 class LSTMCore(nn.Module):
     """An LSTM that replays whole sequences in one call, resets included: many times faster than a masked loop.
 
-    One more input channel is 1 on reset steps, and its weight shuts the input and forget gates. That leaves the
-    state, and any gradient through it, at exactly zero. The weight gets no gradient itself, so it stays as it is.
+    `forward` adds an input that shuts all the gates on reset steps. That leaves the state, and any
+    gradient through it, at exactly zero. The weights only keep a place for its column, which is never read.
     """
 
     def __init__(self, width: int, horizon: int) -> None:
         super().__init__()
         self.state_size = 2 * width
-        self.lstm = nn.LSTM(width + 1, width)
+        self.lstm = nn.LSTM(width, width)
         w_input, _, bias, other_bias = (p.data for p in self.lstm.parameters())  # gates: input, forget, cell, output
         memory = chrono_biases(width, horizon)
         w_input *= 1 + 3 * memory.repeat(4)[:, None]  # a slow unit must be able to open for one input
-        w_input[: 2 * width, -1] = -1e6
         bias.copy_(torch.cat([-memory, memory, torch.zeros(2 * width)]))
         other_bias.zero_()
+        self.lstm.input_size += 1
+        self.lstm.weight_ih_l0 = nn.Parameter(F.pad(w_input, (0, 1)))
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         # The same weights as one cell: nn.LSTM's set-up costs more than a single step does.
@@ -919,7 +959,11 @@ class LSTMCore(nn.Module):
 
     def forward(self, x: Tensor, state: Tensor, reset: Tensor) -> tuple[Tensor, Tensor]:
         h, c = (part.contiguous() for part in state[None].chunk(2, -1))
-        outputs, (h, c) = self.lstm(torch.cat([x, reset[..., None]], -1), (h, c))
+        reset = reset[..., None].to(x)
+        weight, *_ = self.lstm.parameters()
+        shut = torch.cat([weight[:, :-1], weight.new_full((len(weight), 1), -1e4)], 1)
+        inputs = torch.cat([x * (1 - reset), reset], -1)
+        outputs, (h, c) = torch.func.functional_call(self.lstm, {"weight_ih_l0": shut}, (inputs, (h, c)))
         return outputs, torch.cat([h[0], c[0]], -1)
 
 
@@ -1016,10 +1060,10 @@ class SSMCore(nn.Module):
 
 
 class LRUCore(nn.Module):
-    """Damped oscillators, h = lambda h + sqrt(1 - |lambda|^2) b(x), whose phases tell how long ago something came.
+    """A bank of fixed oscillators, h = lambda h + sqrt(1 - |lambda|^2) b(x). Phases tell how long ago things came.
 
     Beside them, the gated units of an SSMCore hold on to single things. The state has those last, after each
-    oscillator's real and imaginary part. The Linear Recurrent Unit: Orvieto et al. 2023, arxiv.org/abs/2303.06349.
+    oscillator's real and imaginary part. It is not the LRU of arxiv.org/abs/2303.06349, which learns its lambdas.
     """
 
     def __init__(self, width: int, horizon: int) -> None:
@@ -1057,6 +1101,68 @@ class LRUCore(nn.Module):
         return self.read(pairs) + held, torch.cat([pairs[-1], gated], -1)
 
 
+class AttentionCore(nn.Module):
+    """Linear attention that forgets: S = keep(x) S + k v^T, and the output reads q^T S. arxiv.org/abs/2006.16236.
+
+    A key has two parts. One is a clock, orthogonal to those of the 127 steps before, so that a linear query can ask for
+    "five steps ago" or "the mirror of now". The other is a soft choice of a slot, to look things up by their content.
+    The state is S and then the episode's step.
+    """
+
+    CLOCK = 128  # numbers: a cosine and a sine for each angle
+    SLOTS = 32
+    VALUE = 8  # numbers
+    CHUNK = 128  # steps that are replayed in one product, whose cost grows with their square
+
+    def __init__(self, width: int, horizon: int) -> None:
+        super().__init__()
+        self.state_size = (self.CLOCK + self.SLOTS) * self.VALUE + 1
+        self.angles = nn.Buffer((torch.arange(self.CLOCK // 2) + 0.5) * 2 * math.pi / self.CLOCK)
+        self.when = linear(width + self.CLOCK, self.CLOCK, gain=0.1)
+        self.slots = linear(width, 2 * self.SLOTS)
+        self.value = linear(width, self.VALUE)
+        self.keep = linear(width, 1, gain=0.1, bias=6)  # at first, things fade over e^6 = 400 steps
+        self.read = linear(self.VALUE, width, gain=2)  # through an asinh, since a slot may hold a large sum
+
+    def project(self, x: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The query, the key, the value, and the log of the share of S that is kept."""
+        phases = time * self.angles
+        clock = torch.cat([phases.cos(), phases.sin()], -1) / math.sqrt(len(self.angles))
+        wanted, written = (part.softmax(-1) for part in self.slots(x).chunk(2, -1))
+        query = torch.cat([self.when(torch.cat([F.normalize(x, dim=-1), clock], -1)), wanted], -1)
+        return query, torch.cat([clock, written], -1), self.value(x), F.logsigmoid(self.keep(x))
+
+    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        matrix, time = state.tensor_split([-1], -1)
+        query, key, value, log_keep = self.project(x, time)
+        matrix = (log_keep.exp() * matrix).unflatten(-1, (-1, self.VALUE)) + key[:, :, None] * value[:, None]
+        found = (query[:, None] @ matrix)[:, 0]
+        return self.read(found.asinh()), torch.cat([matrix.flatten(1), time + 1], -1)
+
+    def forward(self, x: Tensor, state: Tensor, reset: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = []
+        for x_chunk, reset_chunk in zip(x.split(self.CHUNK), reset.split(self.CHUNK), strict=True):
+            output, state = self.chunk(x_chunk.transpose(0, 1), state, reset_chunk.T[..., None])
+            outputs.append(output.transpose(0, 1))
+        return torch.cat(outputs), state
+
+    def chunk(self, x: Tensor, state: Tensor, reset: Tensor) -> tuple[Tensor, Tensor]:
+        """Every step reads the first S and the earlier steps of its own episode at once. [N, T, H], [N, T, 1]."""
+        matrix, time = state.tensor_split([-1], -1)
+        matrix = matrix.unflatten(-1, (-1, self.VALUE))
+        resets = reset.cumsum(1)
+        seen = ((resets == resets.mT) * (1 - reset.mT)).tril()  # [N, T, T]: whether step t remembers step s
+        lasts = resets == 0  # whether it remembers the first state
+        age = seen.sum(-1, keepdim=True) + lasts * time[:, None]
+        query, key, value, log_keep = self.project(x, age - 1)
+        faded = seen @ log_keep
+        weights = seen * (faded - faded.mT).clamp(max=0).exp()
+        carried = lasts * faded.exp()
+        found = (weights * (query @ key.mT)) @ value + carried * (query @ matrix)
+        matrix = carried[:, -1:] * matrix + key.mT @ (weights[:, -1, :, None] * value)
+        return self.read(found.asinh()) * (1 - reset), torch.cat([matrix.flatten(1), age[:, -1]], -1)
+
+
 class NoCore(nn.Module):
     """No memory: the heads see the encoder alone."""
 
@@ -1071,11 +1177,16 @@ class NoCore(nn.Module):
         return torch.zeros_like(x), state
 
 
-CORES = {"lstm": LSTMCore, "gru": GRUCore, "ssm": SSMCore, "lru": LRUCore, "none": NoCore}
+CORES = {"lstm": LSTMCore, "gru": GRUCore, "ssm": SSMCore, "lru": LRUCore, "attention": AttentionCore, "none": NoCore}
 
 
 class DiscreteActions(nn.Module):
     """Independent categorical choices: one for a Discrete space, several for MultiDiscrete and MultiBinary."""
+
+    OUTPUTS = 1
+
+    def squash(self, samples: Tensor) -> Tensor:
+        return samples
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
@@ -1085,10 +1196,16 @@ class DiscreteActions(nn.Module):
         self.width = int(sizes.sum())
         self.offsets = sizes.cumsum() - sizes
 
-    def sample(self, logits: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
-        """An action as the network sees it, one-hot, and as the environment takes it. Greedy without an rng."""
-        scores = logits + rng.gumbel(size=logits.shape) if rng else logits  # the argmax is then a softmax sample
-        picks = np.array([scores[:, i : i + n].argmax(1) for i, n in zip(self.offsets, self.sizes, strict=True)]).T
+    def sample(self, logits: Tensor | Array, rng: Chance) -> tuple[Array, Array]:
+        """An action as the loss takes it, one-hot, and as the environment does."""
+        scores = torch.as_tensor(logits).cpu()
+        if isinstance(rng, np.random.Generator):
+            scores = scores + torch.from_numpy(rng.gumbel(size=scores.shape))  # the argmax is then a softmax sample
+        parts = scores.split(self.sizes, -1)
+        if isinstance(rng, torch.Generator):
+            picks = np.hstack([torch.multinomial(part.softmax(-1), 1).numpy() for part in parts])
+        else:
+            picks = np.column_stack([part.numpy().argmax(1) for part in parts])
         return one_hot(picks + self.offsets, self.width), as_member(self.space, picks + self.starts)
 
     def log_prob_and_entropy(self, logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -1099,8 +1216,22 @@ class DiscreteActions(nn.Module):
         return {"probabilities": torch.cat([part.softmax(-1) for part in logits.split(self.sizes, -1)], -1)}
 
 
+# Over the run, the log std falls by this much, besides what it learns. Noise that costs a little at every step, or
+# much but rarely, is lost in the advantages' own, so the gradient alone would leave the final policy clumsy.
+NARROWING = 1.5
+OVERSHOOT_COEF = 0.01  # beyond a bound all actions are alike, so nothing else would bring a mean back
+
+
 class BoxActions(nn.Module):
-    """A diagonal Gaussian, in units where -1 and 1 are the bounds of the space."""
+    """Independent continuous choices, from a distribution that the first three members define."""
+
+    OUTPUTS = 1  # of the actor, for each entry of an action
+
+    def distribution(self, outputs: Tensor) -> distributions.Distribution:
+        return distributions.Normal(outputs, self.log_std.exp(), validate_args=False)  # a NaN must reach the guard
+
+    def squash(self, samples: Tensor) -> Tensor:
+        return samples  # in units where -1 and 1 are the bounds of the space
 
     def __init__(self, space: spaces.Box, std: float = 1.0) -> None:
         super().__init__()
@@ -1109,26 +1240,41 @@ class BoxActions(nn.Module):
         self.low = space.low.astype(float).ravel()
         self.high = space.high.astype(float).ravel()
         infinity = 1e30 if np.issubdtype(space.dtype, np.floating) else 2**31 - 1  # a dtype's largest number means that
-        bounded = (self.low > -infinity) & (self.high < infinity)
-        low, high = np.where(bounded, [self.low, self.high], [[-1], [1]])
+        self.bounded = (self.low > -infinity) & (self.high < infinity)
+        low, high = np.where(self.bounded, [self.low, self.high], [[-1], [1]])
         self.center = ((high + low) / 2).clip(self.low, self.high)
         self.radius = (high - low) / 2
         self.log_std = nn.Parameter(torch.full([self.width], math.log(std)))
 
-    def sample(self, mean: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
-        """An action as the network sees it, unclipped, and as the environment takes it. Greedy without an rng."""
-        std = np.exp(self.log_std.numpy(force=True))
-        actions = mean + std * rng.standard_normal(mean.shape, np.float32) if rng else mean
-        return actions, as_member(self.space, (self.center + self.radius * actions).clip(self.low, self.high))
+    @torch.no_grad()
+    def sample(self, mean: Tensor | Array, rng: Chance) -> tuple[Array, Array]:
+        """An action as the loss takes it, before squashing and clipping, and as the environment does."""
+        policy = self.distribution(torch.as_tensor(mean, device=self.log_std.device))
+        if not isinstance(rng, np.random.Generator):
+            samples = policy.sample() if rng else policy.mean
+        elif isinstance(policy, distributions.Normal):
+            samples = policy.loc + policy.scale * policy.loc.new_tensor(rng.standard_normal(policy.batch_shape, "f"))
+        else:  # torch's distributions know only its global generator
+            with own_generators(int(rng.integers(2**31))):
+                samples = policy.sample()
+        actions = self.center + self.radius * self.squash(samples).numpy(force=True)
+        return samples.numpy(force=True), as_member(self.space, actions.clip(self.low, self.high))
 
     def log_prob_and_entropy(self, mean: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        log_normalizer = self.log_std.sum() + 0.5 * self.width * math.log(2 * math.pi)
-        log_prob = -0.5 * ((actions - mean) / self.log_std.exp()).square().sum(-1) - log_normalizer
-        return log_prob, (log_normalizer + 0.5 * self.width).expand_as(log_prob)
+        policy = self.distribution(mean)
+        return policy.log_prob(actions).sum(-1), policy.entropy().sum(-1)
 
-    def describe(self, mean: Tensor) -> dict[str, Tensor]:
-        center, radius = (mean.new_tensor(x) for x in (self.center, self.radius))
-        return {"mean": center + radius * mean, "std": (radius * self.log_std.exp()).expand_as(mean)}
+    def overshoot(self, outputs: Tensor) -> Tensor:
+        """The squared distance of the mean from the space."""
+        excess = (self.squash(self.distribution(outputs).mean).abs() - 1).relu()
+        return excess.square() @ excess.new_tensor(self.bounded)
+
+    def describe(self, outputs: Tensor) -> dict[str, Tensor]:
+        """In the environment's units: the greedy action, and half the span from one std below it to one above."""
+        policy = self.distribution(outputs)
+        center, radius = (outputs.new_tensor(x) for x in (self.center, self.radius))
+        span = self.squash(policy.mean + policy.stddev) - self.squash(policy.mean - policy.stddev)
+        return {"mean": center + radius * self.squash(policy.mean), "std": radius * span / 2}
 
 
 class RunningStats(nn.Module):
@@ -1149,10 +1295,10 @@ class RunningStats(nn.Module):
             self.mean = self.mean + share * shift
             self.variance = (1 - share) * (self.variance + share * shift**2) + share * samples.var(0)
 
-    def get_extra_state(self) -> dict[str, Any]:
+    def get_extra_state(self) -> Json:
         return {"count": self.count, "mean": torch.tensor(self.mean), "variance": torch.tensor(self.variance)}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def set_extra_state(self, state: Json) -> None:
         self.count = state["count"]
         self.mean = state["mean"].numpy()
         self.variance = state["variance"].numpy()
@@ -1173,11 +1319,11 @@ class ObservationStats(RunningStats):
     def scale(self) -> Array:
         return np.sqrt(self.variance + 1e-24 * self.mean**2 + 1e-100)  # the floor is above rounding errors, in any unit
 
-    def normalize(self, observations: Array) -> Array:
+    def normalize(self, observations: Array, xp: ModuleType = np) -> Array:
         if not self.count:
             return observations.clip(-10, 10)
-        scaled = ((observations - self.mean) / self.scale()).clip(-10, 10)
-        return np.where(self.numeric, scaled, observations)  # one-hot and binary parts stay as they are
+        scaled = ((observations - xp.asarray(self.mean)) / xp.asarray(self.scale())).clip(-10, 10)
+        return xp.where(xp.asarray(self.numeric), scaled, observations)  # one-hot and binary parts stay as they are
 
 
 # ======================================================================================================================
@@ -1185,7 +1331,7 @@ class ObservationStats(RunningStats):
 # ======================================================================================================================
 
 SCRIPT = "recurrent_ppo_modes"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 NETWORK_SETTINGS = ("core", "hidden_size", "initial_std", "twin_critics", "normalize_returns")
 UNREMARKABLE_SETTINGS = ("run_dir", "resume", "eval_only", "device", "exp_name")
 SIZE_LIMITS = {"num_envs": 65_536, "hidden_size": 4096, "eval_episodes": 10**7, "threads": 1024}
@@ -1217,13 +1363,21 @@ def say(message: str, end: str = "\n") -> None:
         print(("\r\033[K" if sys.stderr.isatty() else "") + message, end=end, file=sys.stderr, flush=True)
 
 
+def warn_once(agent: Agent, kind: str, message: str) -> None:
+    if kind not in agent.warned:
+        agent.warned.add(kind)
+        say(f"warning: {message}")
+
+
 def stack(items: Any) -> Any:
     return torch.stack(items) if isinstance(items[0], Tensor) else np.array(items)
 
 
 # ---- Spaces and environments -----------------------------------------------------------------------------------------
 
+ARRAY_SPACES = (spaces.Box, spaces.MultiBinary)
 SIMPLE_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+OLD_GYM = "seems to follow the old Gym. Gymnasium has its own spaces, and its reset gives 2 values, its step 5"
 
 
 def children(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, spaces.Space]]:
@@ -1237,7 +1391,20 @@ def leaves(space: spaces.Space, value: Any = None) -> list[tuple[Any, Any]]:
     return [leaf for key, part in children(space) for leaf in leaves(part, None if value is None else value[key])]
 
 
-def describe_space(space: Any) -> dict[str, Any]:
+def leaf_names(space: spaces.Space, name: str = "observation") -> list[str]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [name]
+    return [leaf for key, part in children(space) for leaf in leaf_names(part, f"{name}.{key}")]
+
+
+def name_entry(senses: Senses, column: int, image: bool = False) -> str:
+    """What a column of the numbers, or of the pixels, is in the environment's observation."""
+    parts = zip(leaf_names(senses.space), senses.sizes, senses.images, strict=True)
+    entries = (f"entry {i} of {name}" for name, size, kind in parts if kind == image for i in range(size))
+    return next(itertools.islice(entries, column, None))
+
+
+def describe_space(space: Any) -> Json:
     """A space in plain values, as a checkpoint holds it."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
@@ -1260,7 +1427,7 @@ def rebuild_space(kind: str, **fields: Any) -> spaces.Space:
     return {space.__name__: space for space in SIMPLE_SPACES}[kind](**fields)
 
 
-def as_seen(space: Any, args: Args) -> Any:
+def as_seen(space: spaces.Space, args: Args) -> object:
     """What matters of an observation space: the order of its keys does, and the bounds of a Box only in an image."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return [(key, as_seen(part, args)) for key, part in children(space)]
@@ -1286,10 +1453,13 @@ def readable(space: spaces.Space, ignored: list[str]) -> spaces.Space:
         return spaces.Tuple(readable(part, ignored) for part in space)
     elif isinstance(space, SIMPLE_SPACES):
         return space
-    raise SettingError(
-        f"cannot observe a {type(space).__name__} space: {space}. Wrap the environment so that it gives Box, "
-        "Discrete, MultiDiscrete or MultiBinary observations, or a Dict or Tuple of those."
-    )
+    raise unsupported(space, "observe", "gives one or several of")
+
+
+def unsupported(space: object, verb: str, cure: str) -> SettingError:
+    cure = f"Wrap the environment so that it {cure} Box, Discrete, MultiDiscrete or MultiBinary"
+    old = type(space).__module__.startswith("gym.")
+    return SettingError(f"cannot {verb} a {type(space).__name__} space: {space}. {f'It {OLD_GYM}' if old else cure}")
 
 
 def is_numeric(space: spaces.Space) -> Array:
@@ -1331,21 +1501,22 @@ def flatten(space: spaces.Space, observations: Any, count: int) -> Array:
     return one_hot(rows.astype(int) - starts + sizes.cumsum() - sizes, sizes.sum()).astype(float)
 
 
-def read_mask(space: Any, observation: Any, info: Any) -> Array | None:
+def read_mask(space: spaces.Space, observation: object, info: Json) -> Array | None:
     """The actions that are allowed, as one row of booleans, if the info or the observation says."""
     mask = info.get("action_mask", observation.get("action_mask") if isinstance(observation, dict) else None)
     if mask is None or isinstance(space, spaces.Box):
         return None
     mask = np.hstack([np.ravel(part) for part in mask] if isinstance(mask, tuple | list) else [np.ravel(mask)]) != 0
-    if len(mask) != (size := choices(space)[1].sum()):
+    _, sizes = choices(space)
+    if len(mask) != (size := sizes.sum()):
         raise ValueError(f"an action_mask of {len(mask)} entries, where {space} needs {size}; see --no-action-masks")
+    if not np.logical_or.reduceat(mask, sizes.cumsum() - sizes).all():
+        raise ValueError(f"an action_mask that allows nothing, at a step that needs an action: {mask.astype(int)}")
     return mask
 
 
-def check_mask(space: Any, mask: Array) -> None:
-    sizes = choices(space)[1]
-    if not np.logical_or.reduceat(mask, sizes.cumsum() - sizes).all():
-        raise ValueError(f"an action_mask that allows nothing, at a step that needs an action: {mask.astype(int)}")
+def as_array(value: object) -> Array:
+    return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
 
 
 def conform(space: Any, value: Any) -> Any:
@@ -1358,7 +1529,7 @@ def conform(space: Any, value: Any) -> Any:
         return {key: conform(part, value[key]) for key, part in space.items()}
     if isinstance(space, spaces.Tuple) and isinstance(value, tuple | list | Array) and len(value) == len(space):
         return tuple(map(conform, space, value))
-    array = np.asarray(value)
+    array = as_array(value)
     if array.dtype == space.dtype and array.shape == space.shape:
         return array
     if array.dtype.kind in "biuf" and space.dtype and array.squeeze().shape == tuple(n for n in space.shape if n != 1):
@@ -1378,15 +1549,16 @@ class Tidy(gym.Wrapper):
         self.observation_space = self.seen = readable(env.observation_space, self.ignored)
         self.args = args or Args()
         self.in_worker = os.getpid() != main_pid
+        self.ask_mask = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **kwargs: Any) -> tuple[object, Json]:
         observation, _, _, _, info = self.checked("reset", **kwargs)
         return observation, info
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[object, float, bool, bool, Json]:
         return self.checked("step", action)
 
-    def checked(self, method: str, *action: Any, **kwargs: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def checked(self, method: str, *action: object, **kwargs: object) -> tuple[object, float, bool, bool, Json]:
         """Faults become Gymnasium's plain errors: a worker that raises what cannot be pickled would hang the run."""
         try:
             result: Any = getattr(self.env, method)(*action, **kwargs)
@@ -1402,32 +1574,28 @@ class Tidy(gym.Wrapper):
         info = info if isinstance(info, dict) else {}
         try:
             ends = bool(terminated), bool(truncated)
-            used = self.used(observation, info, any(ends)) if info or type(observation) is dict else {}
+            used = self.used(observation, info, any(ends))
             return conform(self.seen, observation), number(reward, "reward"), *ends, used
         except ValueError as error:
             raise gym.error.Error(f"{self.args.env_id}: {method}() gave {error}") from None
 
-    def used(self, observation: Any, info: dict[str, Any], ended: bool) -> dict[str, Any]:
-        keys = [key for key in self.args.log_info if info.get(key) is not None]
-        used: dict[str, Any] = {f"info/{key}": number(info[key], f"info[{key!r}]") for key in keys}
+    def used(self, observation: object, info: Json, ended: bool) -> Json:
+        used: Json = {}
+        for key in self.args.log_info:
+            if info.get(key) is not None and math.isfinite(value := number(info[key], f"info[{key!r}]")):
+                used |= {f"info/{key}": value} | ({f"final_info/{key}": value} if ended else {})
         if ended and isinstance(score := info.get("episode"), dict) and "r" in score:
             used["/score"] = np.array([number(score["r"], "score"), number(score.get("l", 0), "length")])
-        mask = read_mask(self.action_space, observation, info) if self.args.action_masks and not ended else None
-        if mask is not None:
-            check_mask(self.action_space, mask)
-            used["/mask"] = mask
+        if self.args.action_masks and not ended:
+            info = {"action_mask": self.ask_mask()} | info if callable(self.ask_mask) else info  # sb3-contrib's way
+            if (mask := read_mask(self.action_space, observation, info)) is not None:
+                used["/mask"] = mask
         return used
 
 
-OLD_GYM = (
-    "seems to follow the old Gym. Gymnasium needs reset(seed, options) -> (observation, info), "
-    "and step(action) -> (observation, reward, terminated, truncated, info)"
-)
-
-
-def number(value: Any, name: str) -> float:
+def number(value: object, name: str) -> float:
     try:
-        return float(value if isinstance(value, float | int) else np.asarray(value).item())
+        return float(value if isinstance(value, float | int) else as_array(value).item())
     except (TypeError, ValueError):
         raise ValueError(f"the {name} {reprlib.repr(value)}, where one number is needed") from None
 
@@ -1435,22 +1603,22 @@ def number(value: Any, name: str) -> float:
 class OneOfVector(gym.Env):
     """An environment that is registered in vector form alone, as a single one that can take wrappers."""
 
-    def __init__(self, vector: gym.vector.VectorEnv) -> None:
+    def __init__(self, vector: VectorEnv) -> None:
         self.vector = vector
         self.spec = vector.spec
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
 
-    def first(self, observations: Any, infos: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def first(self, observations: object, infos: Json) -> tuple[object, Json]:
         info = {key: x[0] for key, x in infos.items() if isinstance(x, Array) and np.all(infos.get(f"_{key}", True))}
         if isinstance(infos.get("episode"), dict):
             info["episode"] = infos["episode"]
         return info.get("final_obs", next(gym.vector.utils.iterate(self.vector.observation_space, observations))), info
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **kwargs: Any) -> tuple[object, Json]:
         return self.first(*self.vector.reset(**kwargs))
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[object, float, bool, bool, Json]:
         observations, rewards, terminated, truncated, infos = self.vector.step(np.array([action]))
         observation, info = self.first(observations, infos)
         return observation, rewards[0], terminated[0], truncated[0], info
@@ -1459,7 +1627,7 @@ class OneOfVector(gym.Env):
         self.vector.close()
 
 
-def find_wrapper(name: str) -> Any:
+def find_wrapper(name: str) -> Callable:
     """A --env-wrappers entry, which must take an environment and nothing else."""
     try:
         wrapper = pkgutil.resolve_name(name)
@@ -1469,7 +1637,7 @@ def find_wrapper(name: str) -> Any:
     return wrapper
 
 
-def env_kwargs(args: Args, name: str = "env_kwargs") -> dict[str, Any]:
+def env_kwargs(args: Args, name: str = "env_kwargs") -> Json:
     try:
         kwargs = json.loads(text := getattr(args, name))
         limit = kwargs.get("max_episode_steps", 1)
@@ -1490,6 +1658,7 @@ def laid_over(below: str, above: str) -> str:
 
 def make_env(args: Args, **extra: Any) -> Tidy:
     """One environment. Mistakes in the settings become SettingErrors; its own exceptions pass through."""
+    limit = extra.pop("max_episode_steps", -1)  # ours counts the agent's steps, so it goes outside of the wrappers
     if (":" in args.env_id or args.env_wrappers) and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
@@ -1497,12 +1666,12 @@ def make_env(args: Args, **extra: Any) -> Tidy:
             raise gym.error.Error("expected Id or module:Id")
         module, _, name = args.env_id.rpartition(":")
         importlib.import_module(module or "gymnasium")
+        if (own := f"{module.split('.')[0]}/{name}") in gym.registry:  # another package may have taken the bare id
+            name = own
         if name in gym.registry and not gym.spec(name).entry_point:
             env: gym.Env = OneOfVector(gym.make_vec(name, 1, **env_kwargs(args)))
-            if (limit := extra.get("max_episode_steps")) and limit > 0:
-                env = gym.wrappers.TimeLimit(env, limit)
         else:
-            env = gym.make(args.env_id, **{"disable_env_checker": True} | env_kwargs(args) | extra)
+            env = gym.make(name, **{"disable_env_checker": True} | env_kwargs(args) | extra)
     except (gym.error.Error, ImportError) as error:
         raise SettingError(f"cannot make --env-id {args.env_id}: {error}") from error
     except TypeError as error:
@@ -1512,7 +1681,7 @@ def make_env(args: Args, **extra: Any) -> Tidy:
         raise
     if not isinstance(wrapped := wrap_env(env, args), gym.Env):
         raise SettingError(f"--env-wrappers and wrap_env must return an environment, and gave {wrapped!r}")
-    return Tidy(wrapped, os.getpid(), args)
+    return Tidy(gym.wrappers.TimeLimit(wrapped, limit) if limit > 0 else wrapped, os.getpid(), args)
 
 
 def become_worker(seed: int) -> None:
@@ -1525,48 +1694,56 @@ def become_worker(seed: int) -> None:
     seed_everything(seed)
 
 
-def make_vector_env(agent: Agent, count: int, **extra: Any) -> gym.vector.VectorEnv:
+def make_vector_env(agent: Agent, count: int, **extra: Any) -> VectorEnv:
     """The environment's native vector form, which is much faster, if that is the same environment; else Gymnasium's."""
     args = agent.args
-    registered = gym.spec(agent.env_spec.id)
+    spec = agent.env_spec
+    registered = gym.registry.get(spec.id if spec else args.env_id)
     main_pid = os.getpid()
 
     def make_one(seed: int = 0) -> gym.Env:
         if os.getpid() != main_pid:
             become_worker(seed)
-            gym.registry.setdefault(registered.id, registered)  # a spawned worker lacks what your code has registered
+            if registered:  # a spawned worker lacks what your code has registered
+                gym.registry.setdefault(registered.id, registered)
         return Tidy(make_env(args, **extra).env, main_pid, args)
 
     if args.async_envs:
-        return gym.vector.AsyncVectorEnv([partial(make_one, random.getrandbits(64)) for _ in range(count)])
-    wrapped = args.env_wrappers or len(agent.env_spec.additional_wrappers) > 1  # Tidy is one
-    changed = wrapped or extra or time_limit(agent) != registered.max_episode_steps
-    if registered.vector_entry_point and not (changed or args.log_info or agent.heard):
+        if multiprocessing.current_process().daemon:
+            raise SettingError("--async-envs cannot start workers inside a Pool; use a ProcessPoolExecutor instead")
+        makers = [partial(make_one, random.getrandbits(64)) for _ in range(count)]
+        return gym.vector.AsyncVectorEnv(makers, daemon=False)  # a daemon may start no process of its own
+    if spec and registered and registered.vector_entry_point and not (extra or args.env_wrappers or args.log_info):
+        bare = len(spec.additional_wrappers) <= 1 and spec.max_episode_steps == registered.max_episode_steps
         with suppress(TypeError, gym.error.Error):  # a native form may lack some of the keywords
-            if plays_alike(gym.make_vec(args.env_id, 1, **env_kwargs(args)), gym.vector.SyncVectorEnv([make_one])):
-                return gym.make_vec(args.env_id, count, **env_kwargs(args))
+            native = partial(gym.make_vec, spec.id, **env_kwargs(args))
+            if bare and Trial.of(native(num_envs=1)).matches(Trial.of(gym.vector.SyncVectorEnv([make_one]))):
+                agent.heard.native = True
+                return native(num_envs=count)
     return gym.vector.SyncVectorEnv([make_one] * count)
 
 
-def plays_alike(native: gym.vector.VectorEnv, single: gym.vector.VectorEnv) -> bool:
-    """Whether both have the same spaces and way to reset, and answer a seed and 100 actions alike.
+class Trial(NamedTuple):
+    """What a vector of one environment answers to a seed and 100 actions."""
 
-    Masks and scores are read by Tidy, so an environment that has them keeps its single form.
-    """
-    both = native, single
-    with closing(native), closing(single):
-        kinds = [(env.observation_space, env.action_space, env.metadata.get("autoreset_mode")) for env in both]
-        if kinds[0] != kinds[1] or single.reset(seed=0)[1]:
-            return False
-        native.reset(seed=0)
-        single.action_space.seed(0)
-        for _ in range(100):
-            action = single.action_space.sample()
-            steps = [env.step(action) for env in both]
-            rows = [np.append(flatten(single.single_observation_space, step[0], 1), step[1:4]) for step in steps]
-            if steps[1][4] or not np.allclose(rows[0], rows[1], atol=0):
-                return False
-    return True
+    kind: tuple[object, ...]
+    answers: list[Array]
+
+    @staticmethod
+    def of(env: VectorEnv, meanwhile: Callable[[], object] = list) -> Trial:
+        with closing(env):
+            keys = {key for key in env.reset(seed=0)[1] if key.startswith("/")}  # masks and scores, which Tidy reads
+            env.action_space.seed(0)
+            meanwhile()
+            answers = []
+            for _ in range(100):
+                observation, *outcome, infos = env.step(env.action_space.sample())
+                answers.append(np.append(flatten(env.single_observation_space, observation, 1), outcome))
+                keys |= {key for key in infos if key.startswith("/")}
+        return Trial((env.observation_space, env.action_space, env.metadata.get("autoreset_mode"), keys), answers)
+
+    def matches(self, other: Trial) -> bool:
+        return self.kind == other.kind and np.allclose(self.answers, other.answers, atol=0)
 
 
 class Episode(NamedTuple):
@@ -1576,8 +1753,17 @@ class Episode(NamedTuple):
     length: int
     truncated: bool
     first_observation: Array
-    first_pixels: Any = None
-    infos: Any = None  # [2, keys of --log-info]: their sums, and how many steps had each
+    first_pixels: Array = EMPTY
+    infos: Array = EMPTY  # [2, info_tags]: their sums, and how many steps had each
+
+
+@dataclass
+class Heard:
+    """What the environment has shown so far."""
+
+    mask: bool = False
+    score: bool = False
+    native: bool = False  # vector form
 
 
 class Envs:
@@ -1591,9 +1777,9 @@ class Envs:
         self.ended = np.zeros(count, bool)
         self.totals = np.zeros(count)
         self.lengths = np.zeros(count, int)
-        self.unmasked = np.ones((count, agent.actions.width), bool)
-        self.infos = np.zeros((count, len(agent.args.log_info)))
-        self.info_totals = np.zeros((count, 2, len(agent.args.log_info)))
+        self.unmasked = np.ones((count, agent.actions.width * agent.actions.OUTPUTS), bool)
+        self.infos = np.zeros((count, len(info_tags(agent.args))))
+        self.info_totals = np.stack([self.infos, self.infos], 1)
         self.unscored = np.zeros(count, int)  # ends in a row that had no info["episode"]
         self.vector: Any = None
         self.vector = self.call(make_vector_env, agent, count, **extra)
@@ -1602,7 +1788,7 @@ class Envs:
         self.first_observations = self.observations.copy()
         self.first_pixels = self.pixels.copy()
 
-    def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: Callable, *args: object, **kwargs: object) -> Any:
         """After any fault, kill the workers: asked to close, a dead or a stuck one would never answer."""
         try:
             return function(*args, **kwargs)
@@ -1618,7 +1804,7 @@ class Envs:
                 raise TrainingError(str(error)) from error
             raise
 
-    def observe(self, observations: Any, rewards: Array, infos: dict[str, Any] | None = None) -> None:
+    def observe(self, observations: object, rewards: Array, infos: Json | None = None) -> None:
         self.observations, self.pixels = self.agent.senses.read(observations, self.count)
         floats = self.pixels if self.pixels.dtype.kind == "f" else self.pixels[:, :0]
         checks = ("reward", rewards, 1e30), ("observation", self.observations, 1e100), ("image", floats, 1e9)
@@ -1626,9 +1812,12 @@ class Envs:
             if x.size and not np.vdot(x, x) < most**2:
                 index, *_ = place = np.unravel_index(np.abs(x).argmax(), x.shape)
                 kind = "too large" if np.isfinite(x[place]) else "non-finite"
-                raise TrainingError(f"environment {index} gave a {kind} {name} at its step {self.steps}: {x[place]:g}")
+                entry = f" in {name_entry(self.agent.senses, place[-1], x is floats)}" if x.ndim > 1 else ""
+                found = f"a {kind} {name} at its step {self.steps}: {x[place]:g}{entry}"
+                raise TrainingError(f"environment {index} gave {found}")
         self.last_infos = infos = infos or {}
-        self.agent.heard.update(key for key in infos if key.startswith(("/", "info/")))
+        self.agent.heard.mask |= "/mask" in infos
+        self.agent.heard.score |= "/score" in infos
         self.masks = infos["/mask"] | ~infos["_/mask"][:, None] if "/mask" in infos else self.unmasked
 
     def step(self, actions: Array) -> tuple[Array, Array]:
@@ -1640,7 +1829,7 @@ class Envs:
         self.observe(observations, rewards, infos)
         self.totals += rewards
         self.lengths += 1
-        if tags := [f"info/{key}" for key in self.agent.args.log_info]:
+        if tags := info_tags(self.agent.args):
             columns = [np.where(infos.get(f"_{tag}", False) & ~self.ended, infos.get(tag, 0), np.nan) for tag in tags]
             self.infos = np.column_stack(columns)
             self.info_totals += np.stack([np.nan_to_num(self.infos), ~np.isnan(self.infos)], 1)
@@ -1662,7 +1851,7 @@ class Envs:
                 score = self.last_infos["/score"].item(i, 0)
                 length = int(self.last_infos["/score"][i, 1]) or length
                 self.unscored[i] = 0
-            elif "/score" in self.agent.heard and terminated[i] and self.unscored[i] < MAX_LIVES:
+            elif self.agent.heard.score and terminated[i] and self.unscored[i] < MAX_LIVES:
                 self.unscored[i] += 1
                 continue
             episode = Episode(
@@ -1672,8 +1861,8 @@ class Envs:
                 length=length,
                 truncated=not terminated[i],
                 first_observation=self.first_observations[i].copy(),
-                first_pixels=self.first_pixels[i].copy() if self.pixels.size else None,
-                infos=self.info_totals[i].copy() if self.infos.size else None,
+                first_pixels=self.first_pixels[i].copy(),
+                infos=self.info_totals[i].copy(),
             )
             episodes.append(episode)
         return episodes
@@ -1682,24 +1871,29 @@ class Envs:
         self.call(self.vector.close)
 
 
-# ---- Logs ------------------------------------------------------------------------------------------------------------
+# ---- Logs and the run ------------------------------------------------------------------------------------------------
 
 
-def describe_advantages(advantages: Array, values: Array) -> dict[str, float]:
+def describe_advantages(advantages: Array, values: Array) -> Logs:
     spread, return_variance = (advantages.std(), (advantages + values).var()) if len(values) else (0.0, 0.0)
     explained = 1 - spread**2 / return_variance if return_variance else 0.0
     error = -advantages.mean() if len(values) else 0.0
     return {"train/advantages_std_raw": spread, "train/explained_variance": explained, "train/mean_error": error}
 
 
-def describe_infos(sums: Array, counts: Array, args: Args) -> dict[str, float]:
-    return {f"info/{key}": float(x / count) for key, x, count in zip(args.log_info, sums, counts, strict=True) if count}
+def info_tags(args: Args) -> list[str]:
+    """Each key of --log-info is averaged over all steps that have it, and over the last steps of episodes."""
+    return [f"{kind}/{key}" for kind in ("info", "final_info") for key in args.log_info]
 
 
-def describe_update(records: list[dict[str, Tensor]], args: Args) -> dict[str, float]:
+def describe_infos(sums: Array, counts: Array, args: Args) -> Logs:
+    return {tag: float(x / count) for tag, x, count in zip(info_tags(args), sums, counts, strict=True) if count}
+
+
+def describe_update(records: list[dict[str, Tensor]], args: Args) -> Logs:
     """Averages over the real samples of all minibatches that were applied, and counts for those that were not."""
     skipped = stack([record["skipped"] for record in records]).tolist()
-    logs: dict[str, float] = {"train/minibatches": len(records)}
+    logs: Logs = {"train/minibatches": len(records)}
     if any(skipped):
         log_ratio = torch.cat([record["log_ratio"] for record in records])
         logs["error/log_ratio_nan_samples"] = nans = int(log_ratio.isnan().sum())
@@ -1731,7 +1925,7 @@ def noting_signals() -> Iterator[list[int]]:
     outer = getattr(signal.getsignal(signal.SIGINT), "signals", None)  # an evaluation within a run shares its list
     signals: list[int] = [] if outer is None else outer
 
-    def note(number: int, frame: Any) -> None:
+    def note(number: int, frame: object) -> None:
         signals.append(number)
         if len(signals) > 1:
             raise Interrupted(signals[0])
@@ -1749,152 +1943,230 @@ def noting_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def outlier(values: Array, known: Array) -> tuple[Any, ...] | None:
-    """Where a value [T, N, ...] is 10,000 times the size of nearly all others, and of the `known` ones before it."""
-    sizes = np.abs(values)
-    if not (sizes.max((0, 1)) > 1e4 * known).any():
-        return None
-    usual = np.maximum(known, np.quantile(sizes, 0.9, axis=(0, 1), method="lower"))
-    return next(zip(*np.nonzero((sizes > 1e4 * usual) & (usual > 0)), strict=True), None)
+class Log:
+    """TensorBoard, Weights & Biases and the progress bar."""
+
+    def __init__(self, run: Run, opened: ExitStack) -> None:
+        self.run = run
+        self.shown = time.perf_counter()
+        self.tracker: Any = None
+        self.tags: set[str] = set()
+        args = run.args
+        if args.track:
+            import wandb
+
+            names: Json = dict(project=args.wandb_project_name, entity=args.wandb_entity, group=args.exp_name)
+            names |= dict(name=run.folder.name, id=run.run_id, dir=run.folder)
+            self.tracker = opened.enter_context(wandb.init(**names, config=asdict(args), resume="allow"))
+        # purge_step hides what a killed run logged after its last checkpoint.
+        self.writer = SummaryWriter(run.folder, purge_step=run.global_step + 1, max_queue=1000, flush_secs=10)
+        opened.callback(self.close)
+        rows = "".join(f"\n| {name} | `{value}` |" for name, value in asdict(args).items())
+        self.writer.add_text("hyperparameters", f"| setting | value |\n| --- | --- |{rows}", run.global_step)
+
+    def add(self, logs: Logs) -> None:
+        self.tags |= logs.keys()
+        with reporting_write_errors(self.run.folder):
+            for tag, value in logs.items():
+                self.writer.add_scalar(tag, value, self.run.global_step)
+        if self.tracker:
+            self.tracker.log(logs | {"global_step": self.run.global_step})
+
+    def show_progress(self) -> None:
+        run = self.run
+        share = min(1, run.global_step / run.args.total_timesteps)
+        terminal = sys.stderr.isatty()
+        if share == 1 or time.perf_counter() - self.shown > (0.2 if terminal else PROGRESS_SECONDS):
+            self.shown = time.perf_counter()
+            latest = list(run.recent_returns)[-20:]
+            line = f"{share:4.0%}  step {run.global_step:,}  return {f'{np.mean(latest):.4g}' if latest else '-'}"
+            line += f"  {run.global_step / run.train_seconds:,.0f} steps/s"
+            bar = f"[{'#' * int(20 * share):20}] " if terminal else ""
+            say(bar + line, end="" if terminal and share < 1 else "\n")
+
+    def close(self) -> None:
+        with suppress(OSError):  # a full disk has been reported already
+            self.writer.close()
+
+
+class Watch:
+    """Says when training cannot work as it stands."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.warn = partial(warn_once, run.agent)
+        self.largest: dict[str, Array] = {}
+        self.mean_errors: deque[float] = deque(maxlen=20)
+        self.failed_updates = 0
+
+    def check_rollout(self, rollout: Rollout) -> None:
+        """Looks for a value 10,000 times the size of nearly all others, and of all before it."""
+        for name, values in {"reward": rollout.rewards, "observation": rollout.observations}.items():
+            sizes = np.abs(values)
+            known = self.largest.get(name, np.zeros(values.shape[2:]))
+            self.largest[name] = np.maximum(known, sizes.max((0, 1)))
+            if (self.largest[name] > 1e4 * known).any():
+                usual = np.maximum(known, np.quantile(sizes, 0.9, axis=(0, 1), method="lower"))
+                for t, env, *entry in np.argwhere((sizes > 1e4 * usual) & (usual > 0))[:1]:
+                    step = self.run.global_step + rollout.real[:t].sum()
+                    found = f"near step {step:,}, environment {env} gave the {name} {values[t, env, *entry]:g}"
+                    self.warn(name, f"{found}. It dwarfs the others, whose differences are lost; clip it in a wrapper")
+        args = self.run.args
+        cut = time_limit(self.run.agent) or (rollout.ended & ~rollout.terminated).any()
+        if cut and args.gamma == 1 and args.bootstrap_truncation:
+            self.warn("sum", "with --gamma 1, values past a time limit add up for ever; use --no-bootstrap-truncation")
+
+    def check_update(self, logs: Logs) -> None:
+        run = self.run
+        self.mean_errors.append(logs["train/mean_error"])
+        if (error := logs.get("train/replay_error", 0)) > 0.01:  # rounding stays far below that
+            causes = "dropout, batch statistics, a change to acting alone, or a core whose step and forward differ"
+            self.warn("replay", f"acting and learning disagree (train/replay_error is {error:.2g}); look for {causes}")
+        if not (run.recent_returns or time_limit(run.agent)) and run.global_step > run.args.total_timesteps / 2:
+            cure = """if none ever does, set a time limit: --env-kwargs '{"max_episode_steps": 1000}'"""
+            self.warn("endless", f"no episode has ended, so there is no return to show; {cure}")
+        skipped = int(logs.get("error/skipped_minibatches", 0))
+        run.skipped_minibatches += skipped
+        self.failed_updates = self.failed_updates + 1 if skipped == logs["train/minibatches"] else 0
+        if skipped:
+            say(f"warning: step {run.global_step:,}: skipped {skipped} minibatches with a non-finite loss or gradient")
+        if self.failed_updates == 3:
+            raise TrainingError("every minibatch of three updates in a row was non-finite; try a lower --learning-rate")
+
+    def check_mean(self) -> None:
+        """Warn if the last 20 rollouts were predicted too high or too low, by more than chance explains."""
+        errors = np.array(self.mean_errors)
+        if len(errors) == self.mean_errors.maxlen and self.run.updates > 2 * len(errors):
+            chance = 3 * errors.std() / math.sqrt(len(errors))
+            if abs(errors.mean()) > max(chance, MEAN_TOLERANCE * self.run.agent.return_stats.std):
+                say(f"warning: the critics' mean ended {errors.mean():+.3g} off the returns; see train/mean_error")
+
+
+@contextmanager
+def claiming_folder(run: Run) -> Iterator[None]:
+    """Lock the run's folder, and write down what it takes to repeat the run."""
+    lock = FileLock(run.folder / ".lock", timeout=0)
+    try:
+        run.folder.mkdir(parents=True, exist_ok=True)
+        held = lock.acquire()
+    except Timeout:
+        raise SettingError(f"another run is using {run.name}; wait, or choose another --run-dir") from None
+    except OSError as error:
+        raise SettingError(f"cannot write to --run-dir {run.name}: {error}") from error
+    with held:
+        if not (run.args.resume or run.global_step) and (run.folder / "checkpoint.pt").exists():
+            raise SettingError(f"{run.name} already holds a run; add --resume, or choose another --run-dir")
+        versions = {name: metadata.version(name) for name in ("torch", "numpy", "gymnasium", "tyro", "tensorboard")}
+        versions["python"] = sys.version.split()[0]
+        settings = {"args": asdict(run.args), "script": SCRIPT, "versions": versions}
+        write_atomically(run.folder / "settings.json", json.dumps(settings, indent=1).encode())
+        if SOURCE.is_file():
+            kept = run.folder / SOURCE.name
+            if kept.exists() and kept.read_bytes() != SOURCE.read_bytes():
+                kept = kept.with_stem(f"{kept.stem}_from_step_{run.global_step}")
+            write_atomically(kept, SOURCE.read_bytes())
+        yield
 
 
 class Run:
-    """A run's folder and counters: TensorBoard, the progress bar, checkpoints and the summary."""
+    """A run's counters and checkpoints. Its folder, signals, log, warnings and ending each have their own keeper."""
 
     def __init__(self, agent: Agent, optimizer: Optimizer, window: Window) -> None:
         self.agent = agent
         self.args = args = agent.args
         self.optimizer = optimizer
         self.controller = window
-        self.global_step = self.updates = self.skipped_minibatches = self.failed_updates = 0
+        self.global_step = self.updates = self.skipped_minibatches = 0
         self.train_seconds = 0.0
         self.recent_returns: deque[float] = deque(maxlen=100)
-        self.mean_errors: deque[float] = deque(maxlen=20)
         self.run_id = os.urandom(4).hex()
-        self.warnings: set[str] = set()
-        self.largest: dict[str, Any] = {}
-        self.tracker: Any = None
+        self.watch = Watch(self)
+        self.is_open = False
         name = re.sub(r"[^\w.-]", "-", f"{args.env_id.split(':')[-1]}__{args.exp_name}__{args.seed}")
-        self.folder = Path(args.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}_{self.run_id[:4]}")
-        self.lock = FileLock(self.folder / ".lock", timeout=0)
-        self.checkpoint = load_into(agent) if args.resume else None
-        if self.checkpoint:
-            self.optimizer.load_state_dict(self.checkpoint["optimizer"])
-            vars(self).update(self.checkpoint["counters"])
-            self.recent_returns.extend(self.checkpoint["recent_returns"])
-            if self.controller:
-                self.controller.load_state_dict(self.checkpoint["controller"])
-            self.explain_resume(self.checkpoint["args"]["total_timesteps"])
+        self.name = str(Path(args.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}_{self.run_id[:4]}"))
+        self.folder = agent.home / self.name
+        self.checkpoint = load_into(agent) if args.resume else {}
+        if args.resume:
+            self.resume(self.checkpoint)
         elif args.init_from:
             load_into(agent, args.init_from)
         self.first_step = self.global_step
 
-    def explain_resume(self, old_total: int) -> None:
-        total = self.args.total_timesteps
-        if self.global_step >= total:
+    def resume(self, checkpoint: Json) -> None:
+        vars(self).update(checkpoint["counters"])
+        self.agent.annealing = checkpoint["annealing"]
+        self.recent_returns.extend(checkpoint["recent_returns"])
+        self.controller.load_state_dict(checkpoint["controller"])
+        saved, now = (state["param_groups"] for state in (checkpoint["optimizer"], self.optimizer.state_dict()))
+        pairs = itertools.zip_longest(saved, now, fillvalue={"params": None})
+        if all((old | {"lr": new.get("lr")}).items() <= new.items() for old, new in pairs):
+            self.optimizer.load_state_dict(checkpoint["optimizer"] | {"param_groups": now})
+        else:
+            say("note: make_optimizer has changed; its new settings hold, and its running averages start afresh")
+        totals = checkpoint["args"]["total_timesteps"], self.args.total_timesteps
+        if self.global_step >= self.args.total_timesteps:
             say(f"note: nothing to train, as the run has {self.global_step:,} steps; raise --total-timesteps for more")
-        elif total != old_total and self.args.anneal_lr:
-            old, new = (self.args.learning_rate * max(0, 1 - self.global_step / x) for x in (old_total, total))
+        elif totals[0] != totals[1] and self.args.anneal_lr:
+            old, new = (self.args.learning_rate * max(0, 1 - self.global_step / total) for total in totals)
             say(f"note: the learning rate is annealed over the new total, so it jumps from {old:.2g} to {new:.2g}")
 
     @contextmanager
-    def owning_folder(self) -> Iterator[None]:
-        with ExitStack() as held:
-            try:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                held.enter_context(self.lock)
-            except Timeout:
-                raise SettingError(f"another run is using {self.folder}; wait, or choose another --run-dir") from None
-            except OSError as error:
-                raise SettingError(f"cannot write to --run-dir {self.folder}: {error}") from error
+    def opened(self) -> Iterator[None]:
+        """Hold the folder and the log, unless an outer block does."""
+        with ExitStack() as opened:
+            if not self.is_open:
+                opened.enter_context(claiming_folder(self))
+                self.log = Log(self, opened)
+                self.writer = self.log.writer
+                self.is_open = True
+                opened.callback(setattr, self, "is_open", False)
             yield
 
     @contextmanager
     def training(self) -> Iterator[tuple[Envs, Player]]:
-        """Open the environments and the log. Save a checkpoint at the end, whatever ends the run."""
+        """Open the environments. Save a checkpoint at the end, whatever ends the run."""
+        agent = self.agent
         args = self.args
         seed = seed_everything(args.seed, 1, self.global_step)
-        if self.checkpoint:
+        if args.resume:
             torch.set_rng_state(self.checkpoint["random_state"])
-        with (
-            noting_signals() as signals,
-            closing(Envs(self.agent, args.num_envs, seed, signals)) as envs,
-            self.owning_folder(),
-            self.logging(),
-        ):
-            self.shown = self.saved = time.perf_counter()
-            self.started = self.shown - self.train_seconds
+            if agent.device.type == "cuda" and self.checkpoint["cuda_random_state"] is not None:
+                torch.cuda.set_rng_state(self.checkpoint["cuda_random_state"])
+        with self.opened(), noting_signals() as signals, closing(Envs(agent, args.num_envs, seed, signals)) as envs:
+            player = Player(agent, args.num_envs, seed + args.num_envs)
+            player.rng = torch.default_generator
+            self.saved = time.perf_counter()
+            self.started = self.saved - self.train_seconds
             try:
                 if not args.resume:
                     self.save()
-                yield envs, Player(self.agent, args.num_envs, seed + args.num_envs)
+                yield envs, player
                 if args.eval_every and self.global_step > self.first_step:
-                    self.log(self.evaluate())
+                    self.log.add(self.evaluate())
                 if signals:
                     raise Interrupted(signals[0])
             finally:  # a resumed run saves its new settings only once they have worked
-                if self.global_step > self.first_step and self.failed_updates < 3:
+                if self.global_step > self.first_step and self.watch.failed_updates < 3:
                     self.save()
                 if signals:
-                    folder = shlex.quote(str(self.folder))
+                    folder = shlex.quote(self.name)
                     say(f"Interrupted at step {self.global_step:,}. Continue with --resume --run-dir {folder}")
 
-    @contextmanager
-    def logging(self) -> Iterator[None]:
-        """Open TensorBoard and the tracker, and write down what it takes to repeat the run."""
-        args = self.args
-        if not args.resume and (self.folder / "checkpoint.pt").exists():
-            raise SettingError(f"{self.folder} already holds a run; add --resume, or choose another --run-dir")
-        versions = {name: metadata.version(name) for name in ("torch", "numpy", "gymnasium", "tyro", "tensorboard")}
-        settings = {"args": asdict(args), "script": SCRIPT, "versions": versions | {"python": sys.version.split()[0]}}
-        write_atomically(self.folder / "settings.json", json.dumps(settings, indent=1).encode())
-        source = Path(__file__).read_bytes()
-        kept = self.folder / Path(__file__).name
-        if kept.exists() and kept.read_bytes() != source:
-            kept = kept.with_stem(f"{kept.stem}_from_step_{self.global_step}")
-        write_atomically(kept, source)
-        if args.track:
-            import wandb
-
-            names: dict[str, Any] = dict(project=args.wandb_project_name, entity=args.wandb_entity, group=args.exp_name)
-            names |= dict(name=self.folder.name, id=self.run_id, dir=self.folder)
-            self.tracker = wandb.init(**names, config=asdict(args), resume="allow")
-        # purge_step hides what a killed run logged after its last checkpoint.
-        self.writer = SummaryWriter(self.folder, purge_step=self.global_step + 1, max_queue=1000, flush_secs=10)
-        try:
-            rows = "".join(f"\n| {name} | `{value}` |" for name, value in asdict(args).items())
-            self.writer.add_text("hyperparameters", f"| setting | value |\n| --- | --- |{rows}", self.global_step)
-            yield
-        finally:
-            with suppress(OSError):  # a full disk has been reported already
-                self.writer.close()
-            if self.tracker:
-                self.tracker.finish()
-
-    def log(self, logs: dict[str, float]) -> None:
-        with reporting_write_errors(self.folder):
-            for tag, value in logs.items():
-                self.writer.add_scalar(tag, value, self.global_step)
-        if self.tracker:
-            self.tracker.log(logs | {"global_step": self.global_step})
-
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> Logs:
         """Evaluate, and keep the checkpoint in best/ if it beats the one there. That takes none of training's time."""
         started = time.perf_counter()
-        result: Any = describe_episodes(self.agent, play_episodes(self.agent))
+        result = describe_episodes(self.agent, play_episodes(self.agent, stream=4)) or {}  # not the episodes of a score
         rank = [0, result["cvar"]] if result.get("cvar_limit_met") is False else [1, result["mean"]]
         best = self.folder / "best"
         if not (best / "checkpoint.pt").exists() or rank > read_checkpoint(best).get("rank", []):
-            with reporting_write_errors(best):
-                best.mkdir(exist_ok=True)
-            write_atomically(best / "checkpoint.pt", self.snapshot(rank=rank))
-            write_atomically(best / "summary.json", json.dumps(self.summary(best, result)).encode())
+            write_atomically(best / "checkpoint.pt", self.snapshot() | {"rank": rank})
+            write_atomically(best / "summary.json", json.dumps(self.summary(f"{self.name}/best", None)).encode())
         self.started += time.perf_counter() - started
         return {f"eval/{key}": result[key] for key in ("mean", "cvar") if key in result}
 
-    def record(self, rollout: Rollout, logs: dict[str, float]) -> None:
+    def record(self, rollout: Rollout, logs: Logs) -> None:
         """Count, log and, when it is time, save after one update."""
-        self.check_rollout(rollout)
+        self.watch.check_rollout(rollout)
         before = self.global_step
         self.global_step += int(rollout.real.sum())
         self.updates += 1
@@ -1902,9 +2174,8 @@ class Run:
         logs["charts/SPS"] = self.global_step / self.train_seconds
         logs["charts/learning_rate"] = self.optimizer.param_groups[0]["lr"]
         logs["train/return_std"] = self.agent.return_stats.std
-        logs |= {f"train/{name}": float((1.0 * x[rollout.real]).mean()) for name, x in added_fields(rollout).items()}
-        if self.args.log_info:
-            logs |= describe_infos(np.nansum(rollout.infos, (0, 1)), np.isfinite(rollout.infos).sum((0, 1)), self.args)
+        logs |= {f"train/{name}": float((1.0 * x[rollout.real]).mean()) for name, x in rollout.own.items()}
+        logs |= describe_infos(np.nansum(rollout.infos, (0, 1)), np.isfinite(rollout.infos).sum((0, 1)), self.args)
         if returns := [episode.total_reward for episode in rollout.episodes]:
             self.recent_returns.extend(returns)
             logs["charts/episodic_return"] = float(np.mean(returns))
@@ -1912,78 +2183,38 @@ class Run:
         every = self.args.eval_every
         if every and before // every < self.global_step // every and self.global_step < self.args.total_timesteps:
             logs |= self.evaluate()
-        self.log(logs)
+        self.log.add(logs)
         self.warn(logs)
         self.show_progress()
-        if not self.failed_updates and time.perf_counter() - self.saved >= CHECKPOINT_SECONDS:
+        if not self.watch.failed_updates and time.perf_counter() - self.saved >= CHECKPOINT_SECONDS:
             self.save()
 
-    def warn_once(self, kind: str, message: str) -> None:
-        if kind not in self.warnings:
-            self.warnings.add(kind)
-            say(f"warning: {message}")
-
-    def check_rollout(self, rollout: Rollout) -> None:
-        for name, values in {"reward": rollout.rewards, "observation": rollout.observations}.items():
-            known = self.largest.get(name, np.zeros(values.shape[2:]))
-            if place := outlier(values, known):
-                step = self.global_step + int(rollout.real[: place[0]].sum())
-                found = f"near step {step:,}, environment {place[1]} gave the {name} {values[place]:g}"
-                self.warn_once(name, f"{found}. It dwarfs the others, whose differences are lost; clip it in a wrapper")
-            self.largest[name] = np.maximum(known, np.abs(values).max((0, 1)))
-        if endless_sum(self.args) and not time_limit(self.agent) and (rollout.ended & ~rollout.terminated).any():
-            self.warn_once("endless", ENDLESS_SUM)
-
-    def warn(self, logs: dict[str, float]) -> None:
-        self.mean_errors.append(logs["train/mean_error"])
-        skipped = int(logs.get("error/skipped_minibatches", 0))
-        self.skipped_minibatches += skipped
-        self.failed_updates = self.failed_updates + 1 if skipped == logs["train/minibatches"] else 0
-        if skipped:
-            say(f"warning: step {self.global_step:,}: skipped {skipped} minibatches with a non-finite loss or gradient")
-        if self.failed_updates == 3:
-            raise TrainingError("every minibatch of three updates in a row was non-finite; try a lower --learning-rate")
-
-    def check_mean(self) -> None:
-        """Warn if the last 20 rollouts were predicted too high or too low, by more than chance explains."""
-        errors = np.array(self.mean_errors)
-        if len(errors) == self.mean_errors.maxlen and self.updates > 2 * len(errors):
-            chance = 3 * errors.std() / math.sqrt(len(errors))
-            if abs(errors.mean()) > max(chance, MEAN_TOLERANCE * self.agent.return_stats.std):
-                say(f"warning: the critics' mean ended {errors.mean():+.3g} off the returns; see train/mean_error")
+    def warn(self, logs: Logs) -> None:
+        self.watch.check_update(logs)
 
     def show_progress(self) -> None:
-        share = min(1, self.global_step / self.args.total_timesteps)
-        terminal = sys.stderr.isatty()
-        if share == 1 or time.perf_counter() - self.shown > (0.2 if terminal else PROGRESS_SECONDS):
-            self.shown = time.perf_counter()
-            latest = list(self.recent_returns)[-20:]
-            line = f"{share:4.0%}  step {self.global_step:,}  return {f'{np.mean(latest):.4g}' if latest else '-'}"
-            line += f"  {self.global_step / self.train_seconds:,.0f} steps/s"
-            bar = f"[{'#' * int(20 * share):20}] " if terminal else ""
-            say(bar + line, end="" if terminal and share < 1 else "\n")
+        self.log.show_progress()
 
-    def snapshot(self, **more: Any) -> bytes:
+    def snapshot(self) -> Json:
         counters = ("global_step", "updates", "train_seconds", "skipped_minibatches", "run_id")
-        checkpoint = {
+        return {
             "format_version": FORMAT_VERSION,
             "script": SCRIPT,
             "args": json.loads(json.dumps(asdict(self.args))),  # plain Python values, for weights_only=True
             "agent": self.agent.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "controller": self.controller.state_dict() if self.controller else None,
-            "counters": {name: getattr(self, name) for name in counters},
+            "counters": {name: vars(self)[name] for name in counters},
             "recent_returns": list(self.recent_returns),
             "random_state": torch.get_rng_state(),
+            "cuda_random_state": torch.cuda.get_rng_state() if self.agent.device.type == "cuda" else None,
+            "annealing": self.agent.annealing,
             "kept": self.agent.kept,
-            "heard": sorted(self.agent.heard),
+            "tanh_actor": self.agent.tanh_actor,
+            "heard": vars(self.agent.heard),
             "spaces": [describe_space(self.agent.observation_space), describe_space(self.agent.actions.space)],
             "time_limit": time_limit(self.agent),
         }
-        torch.save(checkpoint | more, buffer := io.BytesIO())
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(buffer.getvalue())):
-            raise TrainingError(f"a checkpoint cannot hold {', '.join(unsafe)}; keep tensors and plain Python values")
-        return buffer.getvalue()
 
     def save(self) -> None:
         write_atomically(self.folder / "checkpoint.pt", self.snapshot())
@@ -1993,34 +2224,47 @@ class Run:
             self.writer.flush()
         self.saved = time.perf_counter()
 
-    def summary(self, folder: Path, evaluation: dict[str, Any] | None) -> dict[str, Any]:
-        summary = {
-            "args": json.loads(json.dumps(asdict(self.args))) | {"run_dir": str(folder)},
+    def summary(self, run_dir: str, evaluation: Json | None) -> Json:
+        return {
+            "args": json.loads(json.dumps(asdict(self.args))) | {"run_dir": run_dir},
             "global_step": self.global_step,
             "train_seconds": self.train_seconds,
             "skipped_minibatches": self.skipped_minibatches,
             "train_return": float(np.mean(self.recent_returns)) if self.recent_returns else None,
             "eval": evaluation,
         }
-        return summary
 
-    def finish(self) -> dict[str, Any]:
-        """Evaluate, write summary.json and tell the user."""
-        self.check_mean()
-        with self.owning_folder():
-            episodes = play_episodes(self.agent)
-            summary = self.summary(self.folder, describe_episodes(self.agent, episodes))
-            write_atomically(self.folder / "summary.json", json.dumps(summary, allow_nan=False).encode())
-        for key in self.args.log_info:
-            if f"info/{key}" not in self.agent.heard:
-                say(f"warning: --log-info {key}: no step's info had that key")
-        folder = shlex.quote(str(self.folder))
-        if episodes:
-            print(report(summary["eval"], episodes, self.args))
-        if self.args.capture_video:
-            record_video(self.agent, self.folder)
-        print(f"Saved in {self.folder}\nView with: tensorboard --logdir {folder}")
-        return summary
+    def finish(self) -> Json:
+        with self.opened():
+            return conclude(self)
+
+
+def conclude(run: Run) -> Json:
+    """Evaluate, write summary.json and tell the user."""
+    agent = run.agent
+    args = run.args
+    run.watch.check_mean()
+    episodes = play_episodes(agent)
+    summary = run.summary(run.name, result := describe_episodes(agent, episodes))
+    if run.global_step == run.first_step:  # its new settings have worked
+        run.save()
+    write_atomically(run.folder / "summary.json", json.dumps(summary, allow_nan=False).encode())
+    if args.eval_every and (path := run.folder / "best" / "summary.json").exists():  # on episodes that did not pick it
+        best, _ = build_agent(saved_args(path.parent, eval_only=True))
+        best.warned = agent.warned
+        load_into(best)
+        scored = json.loads(path.read_text()) | {"eval": describe_episodes(best, play_episodes(best))}
+        write_atomically(path, json.dumps(scored).encode())
+    for key in args.log_info:
+        if f"info/{key}" not in run.log.tags | (result or {}).keys():
+            say(f"warning: --log-info {key}: no step's info had a finite number under that key")
+    if result:
+        run.log.add({f"final/{key}": x for key, x in result.items() if isinstance(x, float)})
+        print(report(result, episodes, args))
+    if args.capture_video:
+        record_video(agent, run.folder)
+    print(f"Saved in {run.name}\nView with: tensorboard --logdir {shlex.quote(run.name)}")
+    return summary
 
 
 # ---- Checkpoints -----------------------------------------------------------------------------------------------------
@@ -2034,10 +2278,16 @@ def reporting_write_errors(path: Path) -> Iterator[None]:
         raise TrainingError(f"cannot write {path}: {error}. The last checkpoint is intact.") from error
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Whenever the process dies, `path` holds either all of the old content or all of the new."""
+def write_atomically(path: Path, data: bytes | Json) -> None:
+    """Whenever the process dies, `path` holds all of the old content or all of the new. A dict is a checkpoint."""
+    if isinstance(data, dict):
+        torch.save(data, buffer := io.BytesIO())
+        data = buffer.getvalue()
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data)):
+            raise TrainingError(f"a checkpoint cannot hold {', '.join(unsafe)}; keep tensors and plain Python values")
     draft = path.with_suffix(".partial")
     with reporting_write_errors(path):
+        path.parent.mkdir(exist_ok=True)
         try:
             with draft.open("wb") as file:
                 file.write(data)
@@ -2051,10 +2301,31 @@ def write_atomically(path: Path, data: bytes) -> None:
 # Formats 1 and 2 may hold NumPy scalars, which are read as plain numbers.
 NUMPY_SCALARS: Any = [(lambda dtype, data: np.frombuffer(data, dtype).item(), "numpy._core.multiarray.scalar")]
 NUMPY_SCALARS += [np.dtype, np.dtypes.Float64DType]
-EARLIER_SETTINGS: dict[str, Any] = {"encoder": "mlp", "action_masks": False}  # of a checkpoint that lacks them
 
 
-def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
+def migrate(checkpoint: Json, version: int) -> Json:
+    """An earlier format as today's. Under "defaults" go the settings that it keeps, unless the user gives others."""
+    weights = checkpoint["agent"]
+    defaults = {}
+    if version < 2:
+        checkpoint["args"]["initial_std"] = 1.0
+    if version < 3:
+        weights["advantage_stats._extra_state"] = RunningStats().get_extra_state()
+        variance = weights["observation_stats._extra_state"]["variance"]
+        variance[variance < 1e-8] += 1e-16  # their fixed floor
+        defaults = {"encoder": "mlp", "action_masks": False}
+        checkpoint = {"kept": {}, "heard": [], "survey": {}, "spaces": None} | checkpoint
+    if version < 4:
+        if "core.lstm.weight_ih_l0" in weights:
+            weights["core.lstm.weight_ih_l0"][:, -1] = 0  # it held the reset
+        checkpoint["heard"] = {"mask": "/mask" in checkpoint["heard"], "score": "/score" in checkpoint["heard"]}
+        checkpoint |= {"cuda_random_state": None, "annealing": 0.0, "tanh_actor": True}  # which it keeps
+        retuned = "learning_rate ent_coef gae_lambda initial_std"
+        defaults |= {name: checkpoint["args"][name] for name in retuned.split()}
+    return checkpoint | {"defaults": defaults}
+
+
+def read_checkpoint(run_dir: str | Path) -> Json:
     path = Path(run_dir).expanduser() / "checkpoint.pt"
     try:
         data = io.BytesIO(path.read_bytes())
@@ -2077,45 +2348,48 @@ def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
         raise SettingError(f"{path} was written by {checkpoint.get('script')}, not {SCRIPT}; open it with that script")
     if unknown := [flag(name) for name in checkpoint["args"] if not hasattr(Args, name)]:
         raise SettingError(f"{path} was written by a changed copy, with {', '.join(unknown)}; open it with that copy")
-    if version == 1:
-        checkpoint["args"]["initial_std"] = 1.0  # format 1 has no such setting
-    if version < 3:
-        checkpoint["agent"]["advantage_stats._extra_state"] = RunningStats().get_extra_state()
-        variance = checkpoint["agent"]["observation_stats._extra_state"]["variance"]
-        variance[variance < 1e-8] += 1e-16  # their fixed floor
-    return checkpoint
+    return migrate(checkpoint, version)
 
 
-def saved_args(run_dir: str | Path, **changes: Any) -> Args:
+def saved_args(run_dir: str | Path, **changes: object) -> Args:
     """The settings of a saved run, with changes: train(saved_args(folder, resume=True)) continues it."""
-    saved = EARLIER_SETTINGS | read_checkpoint(run_dir)["args"]
+    checkpoint = read_checkpoint(run_dir)
+    saved = checkpoint["defaults"] | checkpoint["args"]
     args = Args(**saved | {"run_dir": str(run_dir), "resume": False} | changes)
-    return replace(args, env_kwargs=laid_over(saved["env_kwargs"], args.env_kwargs))
+    args.env_kwargs = laid_over(saved["env_kwargs"], args.env_kwargs)
+    args.typed = frozenset(changes)
+    return args
 
 
-def load_into(agent: Agent, other_run: str | None = None) -> dict[str, Any]:
+def load_into(agent: Agent, other_run: str | None = None) -> Json:
     """Give the agent the weights and statistics in its --run-dir, or another, if they fit. Returns the checkpoint."""
-    checkpoint = read_checkpoint(other_run or str(agent.args.run_dir))
-    saved = asdict(Args(**EARLIER_SETTINGS | checkpoint["args"]))
-    now = asdict(agent.args)
-    changed = [name for name in now if now[name] != saved[name] and name not in UNREMARKABLE_SETTINGS]
-    changes = ", ".join(f"{flag(name)} from {saved[name]} to {now[name]}" for name in changed)
+    checkpoint = read_checkpoint(agent.home / (other_run or str(agent.args.run_dir)))
+    saved = Args(**checkpoint["defaults"] | checkpoint["args"])
+    changes = {
+        name: f"{flag(name)} from {vars(saved)[name]} to {value}"
+        for name, value in asdict(agent.args).items()
+        if value != vars(saved)[name] and name not in UNREMARKABLE_SETTINGS
+    }
+    if changes and not other_run:
+        say(f"note: changing {', '.join(changes.values())}")
     weights = checkpoint["agent"]
-    try:
-        agent.load_state_dict(weights)
-        fits = not set(changed) & {*NETWORK_SETTINGS, "normalize_observations", "observe_reward"}
-    except RuntimeError:
-        fits = False
-    if not fits:
-        raise SettingError(f"the saved network cannot take a change of {changes or 'spaces'}; start a new run")
-    if "spaces" in checkpoint:
+    fixed = (*NETWORK_SETTINGS, "normalize_observations", "observe_reward")
+    if misfits := [change for name, change in changes.items() if name in fixed]:
+        raise SettingError(f"the saved network cannot take a change of {', '.join(misfits)}; start a new run")
+    if checkpoint["spaces"]:
         observation_space, action_space = (rebuild_space(**space) for space in checkpoint["spaces"])
         check_spaces(agent, observation_space, action_space, "in the checkpoint")
+    try:
+        agent.load_state_dict(weights)
+    except RuntimeError as error:  # torch names each weight that does not fit, with both sizes
+        causes = [change for name, change in changes.items() if re.match("env|encoder|cvar_[lf]", name)]
+        raise SettingError(f"the saved network does not fit {', '.join(causes) or 'this script'}. {error}") from error
+    if checkpoint["tanh_actor"]:
+        agent.tanh_actor = True
+        agent.actor[1] = nn.Tanh()
     if not other_run:
-        agent.kept.update(checkpoint.get("kept", {}))
-        agent.heard.update(checkpoint.get("heard", ()))
-        if changes:
-            say(f"note: changing {changes}")
+        agent.kept.update(checkpoint["kept"])
+        agent.heard = Heard(**checkpoint["heard"])
     return checkpoint
 
 
@@ -2146,6 +2420,8 @@ def play_episodes(agent: Agent, stream: int = 2) -> list[Episode]:
     left = [len(range(i, args.eval_episodes, count)) for i in range(count)]
     limit = step_limit(agent)
     episodes: list[Episode] = []
+    stats = agent.observation_stats
+    far = np.zeros(len(stats.mean))  # steps beyond 5 std, where at most 4% of those of training can lie
     with (
         own_generators(args.seed, stream) as seed,
         noting_signals() as signals,
@@ -2157,26 +2433,30 @@ def play_episodes(agent: Agent, stream: int = 2) -> list[Episode]:
             if time.perf_counter() - shown > PROGRESS_SECONDS:
                 shown = time.perf_counter()
                 say(f"evaluating: {len(episodes):,} of {args.eval_episodes:,} episodes, {envs.steps * count:,} steps")
-            for episode in collect_rollout(player, envs, 16).episodes:
+            rollout = collect_rollout(player, envs, 16)
+            far += (np.abs(stats.normalize(rollout.observations)) > 5).sum((0, 1)) * stats.numeric
+            for episode in rollout.episodes:
                 if left[episode.env]:
                     left[episode.env] -= 1
                     episodes.append(episode)
+    if stats.count and args.normalize_observations and far.max(initial=0) > envs.steps * count / 4:
+        entry = name_entry(agent.senses, int(far.argmax()))
+        warn_once(agent, "far", f"{entry} often lies far outside the inputs of training, and beyond 10 std is clipped")
     if limit and (cut := sum(episode.truncated and episode.length == EVAL_STEP_LIMIT for episode in episodes)):
         say(f"note: {cut} episodes were stopped at the step limit of {EVAL_STEP_LIMIT:,}; max_episode_steps sets it")
     return episodes
 
 
-@torch.inference_mode()
 def first_features(agent: Agent, episodes: list[Episode]) -> Tensor:
     features = []
     for start in range(0, len(episodes), 256):  # a few at a time, since images may be large
         some = episodes[start : start + 256]
-        pixels = None if some[0].first_pixels is None else np.array([episode.first_pixels for episode in some])
-        features.append(Player(agent, len(some), start).peek(np.array([e.first_observation for e in some]), pixels))
+        pixels = stack([episode.first_pixels for episode in some])
+        features.append(Player(agent, len(some), start).peek(stack([e.first_observation for e in some]), pixels))
     return torch.cat(features)
 
 
-def describe_episodes(agent: Agent, episodes: list[Episode]) -> dict[str, Any] | None:
+def describe_episodes(agent: Agent, episodes: list[Episode]) -> Json | None:
     """The `eval` object of summary.json."""
     if not episodes:
         return None
@@ -2191,13 +2471,11 @@ def describe_episodes(agent: Agent, episodes: list[Episode]) -> dict[str, Any] |
         "std": float(np.std(returns)),
         "predicted_mean": float(predicted.mean()),
     }
-    if agent.args.log_info:
-        sums, counts = np.sum([episode.infos for episode in episodes], 0)
-        result |= describe_infos(sums, counts, agent.args)
-    return result
+    sums, counts = np.sum([episode.infos for episode in episodes], 0)
+    return result | describe_infos(sums, counts, agent.args)
 
 
-def report(result: Any, episodes: list[Episode], args: Args) -> str:
+def report(result: Json, episodes: list[Episode], args: Args) -> str:
     realised = np.mean(result["discounted_returns"])
     lines = [
         f"Evaluation: return {result['mean']:.4g} +/- {result['std']:.3g} (std) over {len(episodes)} episodes",
@@ -2208,15 +2486,18 @@ def report(result: Any, episodes: list[Episode], args: Args) -> str:
     return "\n".join(lines)
 
 
-def evaluate_checkpoint(args: Args) -> dict[str, Any]:
-    agent = new_agent(args)
-    counters = load_into(agent)["counters"]
-    episodes = play_episodes(agent)
-    if result := describe_episodes(agent, episodes):
-        say(report(result, episodes, args))
-    if args.capture_video:
-        record_video(agent, Path(str(args.run_dir)))
-    return {"args": asdict(args), "global_step": counters["global_step"], "eval": result}
+def evaluate_checkpoint(args: Args) -> Json:
+    with sparing_the_caller():
+        agent = new_agent(args)
+        checkpoint = load_into(agent)
+        folder = agent.home / str(args.run_dir)
+        steps = checkpoint["counters"]["global_step"]
+        episodes = play_episodes(agent)
+        if result := describe_episodes(agent, episodes):
+            say(report(result, episodes, args))
+        if args.capture_video:
+            record_video(agent, folder)
+        return {"args": asdict(agent.args), "global_step": steps, "eval": result}
 
 
 class Policy:
@@ -2225,15 +2506,13 @@ class Policy:
     def __init__(self, agent: Agent, greedy: bool, seed: int) -> None:
         self.agent = agent
         self.player = Player(agent, 1, seed, greedy)
-        self.expects_mask = "/mask" in agent.heard
         self.reset()
 
     def reset(self) -> None:
         self.player.forget(np.array([True]))
         self.features: Tensor | None = None
 
-    @torch.inference_mode()
-    def act(self, observation: Any, reward: float = 0.0, info: dict[str, Any] | None = None) -> Any:
+    def act(self, observation: object, reward: float = 0.0, info: Json | None = None) -> Any:
         """The action for an observation, both in the environment's spaces. `reward` and `info` are the last step's."""
         agent = self.agent
         try:
@@ -2243,12 +2522,14 @@ class Policy:
             fits = False
         if not (fits and np.isfinite(row).all() and np.isfinite(pixels).all() and np.isfinite(reward)):
             raise ValueError(f"expected a finite reward and one finite observation of {agent.observation_space}")
+        for part, value in leaves(agent.observation_space, observation):
+            x = np.asarray(value)
+            if part.dtype == np.uint8 and x.dtype.kind == "f" and ((x % 1).any() or 0 < x.max() <= 1 < brightest(part)):
+                raise ValueError(f"expected bytes as in {part}, and got floats up to {x.max():g}; do not scale them")
         mask = read_mask(agent.actions.space, observation, info or {}) if agent.args.action_masks else None
-        if mask is not None:
-            check_mask(agent.actions.space, mask)
-        elif self.expects_mask:
-            self.expects_mask = False
-            say("warning: this policy was trained with an action_mask; without `info`, it may take forbidden actions")
+        if mask is None and agent.heard.mask:
+            cure = """pass the step's `info`, or {"action_mask": mask}"""
+            warn_once(agent, "mask", f"this policy was trained with an action_mask, and may break it; {cure}")
         if self.features is not None:
             self.player.receive(np.ravel(reward))
         _, self.features, actions = self.player.act(row, pixels, None if mask is None else mask[None])
@@ -2258,8 +2539,7 @@ class Policy:
         """Of the last act(): one for each action, part after part. For a Box, the mean and std before clipping."""
         if self.features is None:
             raise ValueError("call act() before probabilities()")
-        with torch.no_grad():
-            found = [x[0].numpy(force=True) for x in self.agent.actions.describe(self.player.policy).values()]
+        found = [x[0].numpy(force=True) for x in self.agent.actions.describe(self.player.policy).values()]
         return found[0] if len(found) == 1 else tuple(found)
 
     def predict(self) -> float:
@@ -2273,13 +2553,14 @@ def load_policy(run_dir: str | Path, greedy: bool | None = None, seed: int = 0) 
     """The policy of a saved run, on the CPU. It samples its actions, unless `greedy` or the run's --eval-greedy."""
     args = saved_args(run_dir, device="cpu", eval_only=True)
     checkpoint = read_checkpoint(run_dir)
-    if "spaces" in checkpoint:
-        outline: gym.Env = gym.Env()
-        outline.observation_space, outline.action_space = (rebuild_space(**space) for space in checkpoint["spaces"])
-        outline.spec = gym.envs.registration.EnvSpec("Saved-v0", max_episode_steps=checkpoint["time_limit"])
-        agent = Agent(args, outline)
-    else:  # formats 1 and 2 must ask the environment
-        agent, _ = build_agent(args)
+    with sparing_the_caller():
+        if checkpoint["spaces"]:
+            outline: gym.Env = gym.Env()
+            outline.observation_space, outline.action_space = (rebuild_space(**space) for space in checkpoint["spaces"])
+            outline.spec = gym.envs.registration.EnvSpec("Saved-v0", max_episode_steps=checkpoint["time_limit"])
+            agent = Agent(args, outline)
+        else:  # only the environment can tell
+            agent, _ = build_agent(args)
     load_into(agent)
     return Policy(agent, agent.args.eval_greedy if greedy is None else greedy, seed)
 
@@ -2322,7 +2603,14 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def plain(value: Any) -> Any:
+def changed(args: Args, **changes: Any) -> Args:
+    """dataclasses.replace, which validates again, and what was typed."""
+    other = replace(args, **changes)
+    other.typed = args.typed
+    return other
+
+
+def plain(value: object) -> Any:
     """Paths and NumPy's values as Python's own."""
     if isinstance(value, np.generic | Array):
         return value.tolist()
@@ -2331,7 +2619,7 @@ def plain(value: Any) -> Any:
 
 def check_types(args: Args) -> None:
     """Refuse what the annotations of Args do not allow, and NaN and infinity. What has a plain form gets it."""
-    for name, hint in get_type_hints(Args).items():
+    for name, hint in get_type_hints(Args, globals()).items():
         value = plain(getattr(args, name))
         options = get_args(hint) or (hint,)
         if name.endswith("kwargs") and isinstance(value, dict):
@@ -2350,7 +2638,7 @@ def check_types(args: Args) -> None:
         elif isinstance(value, float):
             require(args, "finite", math.isfinite, name)
         if name in SIZE_LIMITS:
-            require(args, f"at most {SIZE_LIMITS[name]:,}", partial(operator.ge, SIZE_LIMITS[name]), name)
+            require(args, f"at most {SIZE_LIMITS[name]:,}", SIZE_LIMITS[name].__ge__, name)
     require(args, "a whole number", lambda x: x == int(x), "total_timesteps eval_every")
     args.total_timesteps = int(args.total_timesteps)
     env_kwargs(args)
@@ -2359,7 +2647,7 @@ def check_types(args: Args) -> None:
         raise SettingError("--resume and --eval-only need --run-dir")
 
 
-def require(args: Args, wanted: str, holds: Any, names: str) -> None:
+def require(args: Args, wanted: str, holds: Callable, names: str) -> None:
     for name in names.split():
         if (value := getattr(args, name)) is not None and not holds(value):
             raise SettingError(f"{flag(name)} must be {wanted}, got {value}")
@@ -2369,7 +2657,7 @@ def idle_settings(args: Args, discrete: bool = False) -> dict[str, tuple[bool, s
     """For settings that depend on another, or on the kind of actions: whether they are idle, and the reason."""
     if args.eval_only:
         used = "eval_(?!every)|env|cvar|seed|run|device|threads|num_envs|async|gamma|capture|log_info|action_masks"
-        return {name: (not re.match(used, name), "with --eval-only") for name in vars(args) if was_typed(name)}
+        return {name: (not re.match(used, name), "with --eval-only") for name in args.typed}
     return {
         "recurrent_mode": (args.core == "none", "on the gradient with --core none"),
         "bptt_steps": (args.recurrent_mode != "truncated", "without --recurrent-mode truncated"),
@@ -2385,9 +2673,12 @@ def idle_settings(args: Args, discrete: bool = False) -> dict[str, tuple[bool, s
     }
 
 
+def is_given(args: Args, name: str) -> bool:
+    return name in args.typed or vars(args)[name] != vars(Args)[name]
+
+
 def was_typed(name: str) -> bool:
-    words = {word.split("=")[0].replace("_", "-").replace("--no-", "--") for word in sys.argv}
-    return flag(name) in words
+    return flag(name) in {word.split("=")[0].replace("_", "-").replace("--no-", "--") for word in sys.argv}
 
 
 def pick_device(args: Args) -> torch.device:
@@ -2428,21 +2719,27 @@ def own_generators(*keys: int) -> Iterator[int]:
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
             yield seed_everything(*keys)
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
 
+@contextmanager
+def sparing_the_caller() -> Iterator[None]:
+    """Afterwards, the calling program has its generators, its working folder and its threads back."""
+    with own_generators(0), chdir("."), ExitStack() as restore:
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        yield
+
+
 def build_agent(args: Args) -> tuple[Agent, list[str]]:
     """An untrained agent for the environment, and the observation keys that it ignores."""
+    home = Path.cwd()  # before a simulator can change it
     with closing(make_env(args)) as env:
         if not isinstance(env.action_space, SIMPLE_SPACES):
-            raise SettingError(
-                f"cannot act in a {type(env.action_space).__name__} space: {env.action_space}. Wrap the environment "
-                "so that it takes Box, Discrete, MultiDiscrete or MultiBinary actions."
-            )
+            raise unsupported(env.action_space, "act in", "takes one of")
         size = spaces.flatdim(env.observation_space)
         pixels = sum(spaces.flatdim(part) for part, _ in leaves(env.observation_space) if is_image(part, args))
         widths = [size - pixels, spaces.flatdim(env.action_space)]
@@ -2456,14 +2753,9 @@ def build_agent(args: Args) -> tuple[Agent, list[str]]:
         while isinstance(layer := layer.env, gym.Wrapper):
             if isinstance(layer, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward):
                 say(f"warning: {layer.class_name()} starts blank in each evaluation. Remove it: the script normalises")
-        return Agent(args, env), env.ignored
-
-
-ENDLESS_SUM = "with --gamma 1, values past a time limit add up without end; use --no-bootstrap-truncation"
-
-
-def endless_sum(args: Args) -> bool:
-    return args.gamma == 1 and args.bootstrap_truncation
+        agent = Agent(args, env)
+    agent.home = home
+    return agent, env.ignored
 
 
 def check_training(agent: Agent) -> None:
@@ -2472,8 +2764,16 @@ def check_training(agent: Agent) -> None:
         raise SettingError("--eval-every needs --eval-episodes above 0")
     if args.track and not importlib.util.find_spec("wandb"):
         raise SettingError("--track needs Weights & Biases: pip install wandb")
-    if endless_sum(args) and time_limit(agent):
-        say(f"warning: {ENDLESS_SUM}")
+    if args.eval_every and args.num_envs == 1:  # perhaps because its simulator allows no second instance
+        make = partial(make_vector_env, agent, 1)
+        alone = Trial.of(make())
+        try:
+            beside = Trial.of(make(), meanwhile=lambda: Trial.of(make()))
+            disturbed = not alone.matches(beside) and alone.matches(Trial.of(make()))
+        except Exception:  # each simulator refuses in its own way
+            disturbed = True
+        if disturbed:
+            raise SettingError(f"--eval-every opens a second {args.env_id}, which it does not bear; leave the flag out")
     sequences = args.num_envs * (
         args.num_steps if args.core == "none" else math.ceil(args.num_steps / window_length(args))
     )
@@ -2483,15 +2783,18 @@ def check_training(agent: Agent) -> None:
 
 def new_agent(args: Args) -> Agent:
     """Check all that can be checked before training starts, seed, and build the agent."""
-    args = replace(args)  # validates again, in case a field was assigned later
+    given = args
+    args = changed(args)  # in case a field was assigned later
     if source := args.run_dir if args.resume or args.eval_only else args.init_from:
-        saved = read_checkpoint(source)["args"]
-        args = replace(args, **{k: v for k, v in EARLIER_SETTINGS.items() if k not in saved and not was_typed(k)})
+        for name, value in read_checkpoint(source)["defaults"].items():
+            shapes_network = name in (*NETWORK_SETTINGS, "encoder", "action_masks")
+            if not is_given(args, name) and (shapes_network or source != args.init_from):
+                setattr(args, name, value)
     torch.set_num_threads(args.threads)
     seed_everything(args.seed)
     agent, ignored = build_agent(args)
     for name, (idle, reason) in idle_settings(args, isinstance(agent.actions, DiscreteActions)).items():
-        if idle and (was_typed(name) or getattr(args, name) != getattr(Args, name)):
+        if idle and is_given(given, name):
             say(f"warning: {flag(name)} has no effect {reason}")
     if ignored:
         say(f"note: ignoring the text in observation key {', '.join(map(repr, ignored))}")
@@ -2520,27 +2823,45 @@ def plain_words(words: list[str]) -> list[str]:
     return plain
 
 
+def grouped_args() -> type:
+    """Args for --help, with each field under the heading that it has in the source."""
+    hints = get_type_hints(Args)
+    groups: dict[str, list[Any]] = {}
+    for heading, text in re.findall(r"\n\n    # (.*)((?:\n.+)+)", inspect.getsource(Args)):
+        for name, meaning in re.findall(r'^    (\w+): .*?(?:  # |\n    """|$)([^"\n]*)', text, re.MULTILINE):
+            hint = Annotated[hints[name], tyro.conf.arg(help=meaning)]  # type: ignore[valid-type]
+            groups.setdefault(heading.split()[0], []).append((name, hint, vars(Args)[name]))
+    fields = [(name, make_dataclass(name, group, namespace={"__doc__": " "})) for name, group in groups.items()]
+    return make_dataclass("Help", fields, namespace={"__doc__": Args.__doc__})
+
+
 def parse_args() -> Args:
     """With --resume or --eval-only, the checkpoint's settings are the defaults."""
     words = plain_words(sys.argv[1:])
-    first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    first.add_argument("--run-dir", "--run_dir", nargs="?")
-    first.add_argument("--resume", "--eval-only", "--eval_only", action="store_true")
-    known, _ = first.parse_known_args(words)
-    saved = saved_args(known.run_dir) if known.resume and known.run_dir else Args()
+    if {"-h", "--help"} & set(words):
+        tyro.cli(grouped_args(), args=["--help"], config=(tyro.conf.OmitArgPrefixes,))
+    flags = [word.replace("_", "-") for word in words]
+    for name in ("--log-info", "--env-wrappers", "--env-kwargs", "--eval-env-kwargs"):
+        if flags.count(name) > 1:
+            raise SettingError(f"{name} is given twice, and the first would be lost; give it once, with all its values")
+    run_dir = dict(zip(flags, words[1:], strict=False)).get("--run-dir")
+    saved = saved_args(run_dir) if run_dir and {"--resume", "--eval-only"} & set(flags) else Args()
     args = tyro.cli(Args, args=words, default=saved)
-    if args.eval_only and was_typed("env_kwargs") and args.eval_env_kwargs == saved.eval_env_kwargs != "{}":
+    args.typed = frozenset(filter(was_typed, asdict(args)))
+    if args.eval_only and "env_kwargs" in args.typed and args.eval_env_kwargs == saved.eval_env_kwargs != "{}":
         args.eval_env_kwargs = laid_over(args.eval_env_kwargs, args.env_kwargs)  # what was typed wins
-    return replace(args, env_kwargs=laid_over(saved.env_kwargs, args.env_kwargs))
+    return changed(args, env_kwargs=laid_over(saved.env_kwargs, args.env_kwargs))
 
 
 def main() -> None:
     try:
         args = parse_args()
         with redirect_stdout(sys.stderr if args.eval_only else sys.stdout):  # an environment's prints are no JSON
-            summary = train(args)
+            result = train(args)["eval"]
         if args.eval_only:
-            print(json.dumps(summary["eval"]))
+            if result and sys.stdout.isatty():  # only a pipe gets every episode
+                result = {key: value for key, value in result.items() if not isinstance(value, list)}
+            print(json.dumps(result))
     except (SettingError, TrainingError) as error:
         say(f"error: {error}")
         sys.exit(2 if isinstance(error, SettingError) else 1)
@@ -2548,5 +2869,5 @@ def main() -> None:
         sys.exit(128 + (interrupt.args[0] if interrupt.args else signal.SIGINT))
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and "__file__" in globals():  # in a notebook, call train
     main()

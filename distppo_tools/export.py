@@ -1,26 +1,30 @@
 """One step of a trained policy, as a torch.export program and as ONNX, with its layout described beside it."""
 
 import json
-import math
 import re
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from gymnasium import spaces
-from torch import Tensor, nn
+from torch import Tensor, distributions, nn
+
+from distppo_quantile import leaf_names
 
 MEANINGS = {
+    "observation": "as the environment gives it, after its wrappers",
+    "parameter": "of the script's BoxActions.distribution; a sample then goes through its squash",
     "memory": "zeros at an episode's start, then the last step's new_memory",
     "reward": "the last step's reward; ignored at an episode's start",
     "last_action": "the last action: for a Box the sample before clipping, else each part's index from 0",
     "action_mask": "true where an action is allowed, part after part",
     "lot": "a uniform number from 0 to 1, drawn once for each episode: it picks the attitude to risk",
     "probabilities": "of each action, part after part",
-    "mean": "of a Gaussian, flat and in the environment's units; clip a sample to the action space",
-    "std": "of that Gaussian",
+    "mean": "the greedy action, flat and in the environment's units; clip it, or a sample, to the action space",
+    "std": "of a Gaussian around it; under another distribution, sample from the outputs named parameter.*",
     "value": "the expected discounted return from this observation on",
     "return_values": "the values that this return may take",
     "return_probabilities": "their probabilities",
@@ -28,19 +32,12 @@ MEANINGS = {
 }
 
 
-def leaf_names(space: spaces.Space, name: str = "observation") -> list[str]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        return [leaf for key, part in parts for leaf in leaf_names(part, f"{name}.{key}")]
-    return [name]
-
-
 def one_hots(indices: Tensor, sizes: Any) -> Tensor:
     return torch.cat([indices[:, i, None] == torch.arange(size) for i, size in enumerate(sizes)], -1).float()
 
 
 class Step(nn.Module):
-    """What Player does for one step, in torch alone.
+    """One step of the script's Player, on tensors alone.
 
     The memory holds the core's state, and then the discounted return so far and the number of steps taken.
     """
@@ -64,7 +61,7 @@ class Step(nn.Module):
         if agent.args.core != "none":
             size, dtype = (agent.actions.width, torch.float32) if self.box else (len(agent.actions.sizes), torch.int64)
             inputs["last_action"] = torch.zeros(2, size, dtype=dtype)
-        if "/mask" in agent.heard and agent.args.action_masks:
+        if agent.heard.mask and agent.args.action_masks:
             inputs["action_mask"] = torch.ones(2, agent.actions.width, dtype=torch.bool)
         if self.risky and agent.survey.attitudes:
             inputs["lot"] = torch.zeros(2)
@@ -76,20 +73,23 @@ class Step(nn.Module):
         started = time > 0
         reward = torch.where(started, inputs["reward"][:, None], 0) if "reward" in inputs else torch.zeros_like(time)
         so_far = so_far + agent.args.gamma ** (time - 1).clamp(min=0) * reward
-
+        player = SimpleNamespace(
+            agent=agent,
+            last_actions=torch.where(started, self.action(inputs["last_action"]), 0) if "last_action" in inputs else 0,
+            last_rewards=reward[:, 0],
+            so_far=so_far[:, 0],
+            discount=agent.args.gamma ** time[:, 0],
+            time=time[:, 0],
+            attitudes=self.attitudes(inputs["lot"]) if "lot" in inputs else time[:, :0],
+        )
         numbers, pixels = self.observation(inputs)
-        if "last_action" in inputs:
-            numbers.append(torch.where(started, self.action(inputs["last_action"]), 0))
-        if stats := agent.reward_stats:
-            numbers.append(torch.asinh(reward / (math.hypot(stats.mean, stats.std) or math.inf)))
-        if self.risky:
-            numbers += self.risk(so_far, time, inputs.get("lot"))
-        features, state = agent.step(torch.cat([time[:, :0], *numbers], -1), state, pixels)
+        features, state = agent.step(self.script.Player.inputs(player, numbers, torch), state, pixels)
 
-        outputs = agent.actions.describe(agent.policy(features, inputs.get("action_mask")))
-        return outputs | self.prediction(features) | {"new_memory": torch.cat([state, so_far, time + 1], -1)}
+        policy = agent.policy(features, inputs.get("action_mask"))
+        outputs = agent.actions.describe(policy) | self.prediction(features)
+        return outputs | {"new_memory": torch.cat([state, so_far, time + 1], -1)} | self.parameters_of(policy)
 
-    def observation(self, inputs: dict[str, Tensor]) -> tuple[list[Tensor], Tensor | None]:
+    def observation(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         senses = self.agent.senses
         numbers = []
         pixels = []
@@ -102,17 +102,8 @@ class Step(nn.Module):
             else:
                 starts, sizes = self.script.choices(part)
                 numbers.append(one_hots(x.long() - torch.tensor(starts), sizes.tolist()).double())
-        rows = [self.normalize(torch.cat(numbers, -1)).float()] if numbers else []
+        rows = torch.cat(numbers, -1) if numbers else inputs["memory"][:, :0]
         return rows, torch.cat(pixels, -1) if pixels else None
-
-    def normalize(self, x: Tensor) -> Tensor:
-        stats = self.agent.observation_stats
-        if not self.agent.args.normalize_observations:
-            return x
-        if not stats.count:
-            return x.float().clamp(-10, 10)
-        scaled = ((x - torch.tensor(stats.mean)) / torch.tensor(stats.scale())).float().clamp(-10, 10)
-        return torch.where(torch.tensor(stats.numeric), scaled, x.float())
 
     def action(self, last: Tensor) -> Tensor:
         actions = self.agent.actions
@@ -120,33 +111,29 @@ class Step(nn.Module):
             return one_hots(last, actions.sizes)
         return (last - last.new_tensor(actions.center)) / last.new_tensor(np.where(actions.radius, actions.radius, 1))
 
-    def risk(self, so_far: Tensor, time: Tensor, lot: Tensor | None) -> list[Tensor]:
-        agent = self.agent
-        unit = agent.return_stats.std or math.inf
-        discount = agent.args.gamma**time
-        centres = torch.linspace(-12, 12, self.script.NUM_BUMPS)
-        if lot is None:
-            seen = (-((3 * (so_far / unit).clamp(-4, 4) - centres) ** 2)).exp()
-        else:
-            played = np.flatnonzero(agent.survey.shares)
-            edges = torch.tensor(np.cumsum(np.array(agent.survey.shares)[played])).float()
-            picks = (lot[:, None] >= edges).sum(-1).clamp(max=len(played) - 1)
-            threshold, aversion = F.embedding(picks, torch.tensor(agent.survey.attitudes)[played]).float().split(1, -1)
-            lead = torch.asinh(16 * (so_far - threshold) / unit / discount.clamp(min=1e-9))
-            seen = (-((3 * lead.clamp(-4, 4) - centres) ** 2) / 4).exp() * aversion.log1p() / 3
-        return [seen, discount, time / (self.script.time_limit(agent) or math.inf)]
+    def attitudes(self, lot: Tensor) -> Tensor:
+        survey = self.agent.survey
+        played = np.flatnonzero(survey.shares)
+        edges = torch.tensor(np.cumsum(np.array(survey.shares)[played])).float()
+        picks = (lot[:, None] >= edges).sum(-1).clamp(max=len(played) - 1)
+        return F.embedding(picks, torch.tensor(survey.attitudes)[played]).float()
 
     def prediction(self, features: Tensor) -> dict[str, Tensor]:
-        critics = self.agent.critics
         mean, std = self.agent.units()
-        if not hasattr(critics, "distribution"):
-            return {"value": mean + std * critics(features).amin(-1)}
-        values, probs = critics.distribution(critics(features))
-        means = (values * probs).sum(-1)
-        first = means[:, :1] <= means[:, -1:]
-        values, probs = (torch.where(first, x[:, 0], x[:, -1]) for x in (values, probs))
-        value = mean + std * means.amin(-1)
-        return {"value": value, "return_values": mean + std * values, "return_probabilities": probs}
+        lower = self.agent.critics.lower(features)
+        if isinstance(lower, Tensor):
+            return {"value": mean + std * lower}
+        values = mean + std * lower[0]
+        return {"value": (values * lower[1]).sum(-1), "return_values": values, "return_probabilities": lower[1]}
+
+    def parameters_of(self, outputs: Tensor) -> dict[str, Tensor]:
+        """Those of a Box's distribution, unless it is the plain Gaussian that `mean` and `std` describe."""
+        if not self.box:
+            return {}
+        policy = self.agent.actions.distribution(outputs)
+        if isinstance(policy, distributions.Normal) and self.agent.actions.squash(outputs) is outputs:
+            return {}
+        return {f"parameter.{name}": getattr(policy, name).clone() for name in policy.arg_constraints}
 
 
 def describe(tensors: dict[str, Tensor]) -> dict[str, Any]:
@@ -154,7 +141,7 @@ def describe(tensors: dict[str, Tensor]) -> dict[str, Any]:
         name: {
             "shape": ["batch", *x.shape[1:]],
             "dtype": re.sub(r"^torch\.", "", str(x.dtype)),
-            "meaning": MEANINGS.get(name, "as the environment gives it, after its wrappers"),
+            "meaning": MEANINGS[name.split(".")[0]],
         }
         for name, x in tensors.items()
     }
@@ -170,8 +157,10 @@ def export(script: Any, agent: Any, folder: Path) -> list[Path]:
     program = torch.export.export(step, (inputs,), dynamic_shapes=shapes)
     model = torch.onnx.export(program, input_names=list(inputs), output_names=list(outputs), verbose=False)
     assert model
-    layout = {"inputs": describe(inputs), "outputs": describe(outputs)}
+    layout: dict[str, Any] = {"inputs": describe(inputs), "outputs": describe(outputs)}
     layout["action_space"] = script.describe_space(agent.actions.space)
+    if step.risky:
+        layout |= {"cvar_limit": agent.args.cvar_limit, "cvar_alpha": agent.args.cvar_alpha}
     paths = [folder / f"policy.{kind}" for kind in ("pt2", "onnx", "json")]
     torch.export.save(program, paths[0])
     model.save(paths[1], external_data=False)

@@ -150,7 +150,7 @@ def test_a_resume_says_what_it_does_and_leaves_no_stale_summary(script, capsys):
     assert "nothing to train" in capsys.readouterr().err
     with pytest.raises(ZeroDivisionError):
         script.train(script.saved_args("run", resume=True, total_timesteps=512), lambda *_: 1 / 0)
-    assert "jumps from 0 to 0.00075" in capsys.readouterr().err
+    assert "jumps from 0 to 0.0023" in capsys.readouterr().err
     assert checkpoint()["counters"]["global_step"] == 192 and not Path("run/summary.json").exists()
 
 
@@ -163,3 +163,13 @@ def test_new_keywords_are_laid_over_the_saved_ones_and_every_change_is_noted(scr
     script.train(script.Args(eval_only=True, run_dir="run", env_id="Toy-v0", hidden_size=16))
     err = capsys.readouterr().err
     assert "--env-kwargs" in err and "--num-envs from 4 to 32" in err
+
+
+@pytest.mark.parametrize("given", [{}, {"learning_rate": 0.5}])
+def test_an_old_run_keeps_the_defaults_that_it_had_and_its_activation(script, given):
+    shutil.copytree(ROOT / "tests/checkpoints/format_3" / script.__name__, "run")
+    saved = checkpoint()["args"]
+    fresh = {name: x for name, x in saved.items() if name not in ("learning_rate", "ent_coef", "initial_std")}
+    script.train(script.Args(**fresh | given | {"resume": True, "run_dir": "run"}))
+    assert checkpoint()["args"] == saved | given | {"resume": True, "run_dir": "run"}
+    assert isinstance(script.load_policy("run").agent.actor[1], torch.nn.Tanh)

@@ -96,3 +96,21 @@ def test_the_scans_gradient_is_that_of_finite_differences(length, dtype):
     a, state = (torch.randn(shape, dtype=dtype, requires_grad=True) for shape in [(length, 1, 3), (2, 3)])
     b = torch.randn(length, 2, 3, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(modes.linear_scan, (a, b, state))
+
+
+def test_attention_equals_its_steps_across_chunks_and_stays_bounded_in_a_long_episode():
+    core = modes.AttentionCore(8, 16)
+    x, state, reset = torch.randn(3000, 2, 8), torch.zeros(2, core.state_size), torch.zeros(3000, 2)
+    reset[[127, 128, 700], 0] = 1
+    with torch.no_grad():
+        found, expected = core(x.abs(), state, reset), step_loop(core.step, x.abs(), state, reset)
+        earlier = core(x[:2000].abs(), state, reset[:2000])[1]
+    torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-3)
+    assert found[1][:, -1].tolist() == [2299, 3000]
+    assert found[1][1, :-1].norm() < 1.1 * earlier[1, :-1].norm()  # without forgetting, it would be 1.5 times
+
+
+def test_the_clock_tells_128_steps_apart():
+    core = modes.AttentionCore(8, 16)
+    clocks = core.project(torch.zeros(128, 8), 500 + torch.arange(128.0)[:, None])[1][:, : core.CLOCK]
+    torch.testing.assert_close(clocks @ clocks.T, torch.eye(128), atol=1e-3, rtol=0)

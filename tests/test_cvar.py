@@ -167,3 +167,14 @@ def test_the_exact_optima_of_the_small_gambles():
     assert best_mean(OneBet(), 0.1, 2) is best_mean(HiddenLuck(), 0.25, 0.76) is None
     assert best_mean(HiddenLuck(), 0.25, 0.75) == pytest.approx(1.3125)
     assert best_mean(Venture(3), 0.2, -99, gamma=0.9) == pytest.approx(1.7 * (1 + 0.9 + 0.81))
+
+
+def test_a_resumed_run_steers_on_from_its_saved_state(distributional):
+    train(distributional, env_id="Toy-v0", env_kwargs={"length": 1, "offset": -5}, cvar_limit=0.0, cvar_alpha=0.5)
+    saved = checkpoint()
+    seen, steps = [], saved["counters"]["global_step"] + 1
+    distributional.train(
+        distributional.saved_args("run", resume=True, total_timesteps=steps), lambda _, x: seen.append(x)
+    )
+    assert checkpoint()["controller"]["integral"] > saved["controller"]["integral"]
+    assert checkpoint()["controller"]["multiplier"] == seen[-1]["train/cvar_multiplier"]

@@ -1,35 +1,92 @@
-"""What can be checked about running on a GPU without having one."""
+"""Whole runs on a stand-in for a GPU, which is as strict as a real one about where a tensor lives."""
+
+import weakref
 
 import pytest
-from support import adam, categorical, modes, prepared, quantile, update
+import torch
+from support import categorical, checkpoint, modes, quantile, train
 from torch.overrides import TorchFunctionMode
 
-READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
+FAR = torch.device("cpu", 1)
 
 
-class Calls(TorchFunctionMode):
+def tensors(x):
+    if isinstance(x, dict):
+        x = list(x.values())
+    if isinstance(x, list | tuple):
+        return [tensor for part in x for tensor in tensors(part)]
+    return [x] if isinstance(x, torch.Tensor) else []
+
+
+class SecondDevice(TorchFunctionMode):
+    """Marks the storages that were sent to FAR or computed there. They mix with no others, and not with NumPy."""
+
     def __init__(self):
         super().__init__()
-        self.names = set()
+        self.far = weakref.WeakSet()
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.names.add(function.__name__)
-        return function(*args, **kwargs or {})
+        kwargs, name = kwargs or {}, function.__name__
+        given = tensors([args, kwargs])
+        far = [x.untyped_storage() in self.far for x in given]
+        if function == torch.Tensor.device.__get__ and far[0]:
+            return FAR
+        if name in ("numpy", "__array__") and far[0] and not kwargs.get("force"):
+            raise TypeError("a tensor on the second device cannot become an array")
+        crosses = name in ("to", "copy_", "__set__", "__setitem__", "_has_compatible_shallow_copy_type", "new_tensor")
+        near = [x for x, there in zip(given, far, strict=True) if not there and x.dim()]
+        if any(far) and near and not crosses and not (name == "__getitem__" and far[0]):  # CPU indices are allowed
+            raise RuntimeError(f"{name} got tensors on two devices")
+
+        result = function(*args, **kwargs)
+        devices = [x for x in (*args, kwargs.get("device")) if isinstance(x, torch.device)]
+        goes_far = devices[0] == FAR if devices else name != "cpu" and any(far[-1:] if name == "to" else far)
+        if isinstance(result, torch.Tensor) and name in ("to", "cpu", "as_tensor") and goes_far != any(far[:1]):
+            result = result.clone()
+        if goes_far and name != "copy_":
+            self.far.update(x.untyped_storage() for x in tensors(result))
+        return result
+
+
+def on_second_device(script, monkeypatch, **settings):
+    monkeypatch.setattr(script, "pick_device", lambda args: FAR)
+    monkeypatch.setattr(script, "make_optimizer", lambda agent: torch.optim.SGD(agent.parameters(), 0.01))
+    with SecondDevice():
+        return train(script, total_timesteps=70, update_epochs=1, clip_range_vf=0.2, **settings)
 
 
 @pytest.mark.parametrize(
     ("script", "settings"),
     [
-        (quantile, {"vf_clip_mode": "mean_and_variance"}),
-        (categorical, {"vf_clip_mode": "per_quantile"}),
-        (categorical, {"env_id": "Pendulum-v1"}),
-        (modes, {"recurrent_mode": "truncated", "bptt_steps": 5, "burn_in_steps": 2, "core": "ssm"}),
+        (quantile, dict(env_id="BothEndsBox-v0", cvar_limit=0.0, cvar_alpha=1.0, vf_clip_mode="mean_and_variance")),
+        (quantile, dict(env_id="Corner-v0", env_kwargs={"beside": True}, core="none", num_minibatches=8)),
+        (categorical, dict(env_id="Masked-v0", vf_clip_mode="per_quantile", observe_reward=True)),
+        *(
+            (modes, dict(env_id="Toy-v0", core=core, recurrent_mode="truncated", bptt_steps=5, burn_in_steps=2))
+            for core in ("gru", "lru", "attention")
+        ),
+        (modes, dict(env_id="Toy-v0", recurrent_mode="truncated", bptt_steps=5, adaptive_bptt=True)),
     ],
 )
-def test_the_update_never_reads_a_tensor_back(script, settings):
-    """On a GPU, each such read would wait for all the work queued before it."""
-    agent, rollout, batch = prepared(script, clip_range_vf=0.2, **settings)
-    optimizer = adam(agent)
-    with Calls() as calls:
-        update(script, agent, optimizer, batch, rollout)
-    assert "backward" in calls.names and not calls.names & READS
+def test_a_run_keeps_each_tensor_on_its_device(script, settings, monkeypatch):
+    summary = on_second_device(script, monkeypatch, **settings)
+    assert summary["skipped_minibatches"] == 0 and len(summary["eval"]["returns"]) == 4
+
+
+def test_the_stand_in_notices_a_tensor_left_behind(script, monkeypatch):
+    monkeypatch.setattr(script.Agent, "place", lambda self, array: torch.as_tensor(array))
+    with pytest.raises(RuntimeError, match="two devices"):
+        on_second_device(script, monkeypatch, env_id="Masked-v0")
+
+
+def test_a_resumed_run_restores_the_gpus_generator(script, monkeypatch):
+    train(script, total_timesteps=1)
+    torch.save(checkpoint() | {"cuda_random_state": torch.tensor([7])}, "run/checkpoint.pt")
+    agent, restored = script.new_agent(script.saved_args("run", resume=True)), []
+    run = script.Run(agent, script.make_optimizer(agent), script.Window(agent.args) if script is modes else None)
+    monkeypatch.setattr(torch.cuda, "set_rng_state", restored.append)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda: torch.tensor([8]))
+    monkeypatch.setattr(script, "Player", lambda *args, **kwargs: run)
+    agent.device = torch.device("cuda")
+    with run.training():
+        assert restored == [7] and run.snapshot()["cuda_random_state"] == 8

@@ -28,7 +28,7 @@ def test_the_best_checkpoint_is_the_peak_of_the_held_out_curve_even_across_a_res
     script.train(script.saved_args("run", resume=True, total_timesteps=700))
     peak = max(events().Scalars("eval/mean"), key=lambda event: event.value)
     assert checkpoint("run/best")["counters"]["global_step"] == peak.step < 400
-    assert script.train(script.saved_args("run/best", eval_only=True))["eval"]["mean"] == peak.value
+    assert checkpoint("run/best")["rank"] == [1, peak.value]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from scipy.optimize import linprog
 from support import ROOT, checkpoint, command_line, events, make_agent, quantile, rollouts, train
 
@@ -93,10 +94,10 @@ def test_one_run_serves_every_limit(distributional, capsys):
     assert rows[0]["mean"] == pytest.approx(1.7, abs=0.35) and rows[-1]["cvar"] > 0
     assert "best mean" in capsys.readouterr().out and "frontier/text_summary" in events().Tags()["tensors"]
     before, flags = checkpoint()["survey"], ["--eval-only", "--run-dir", "run", "--eval-episodes", 3000]
-    for limit, verdict, lowest, highest in (-20, "met", 0.9, 1), (-5, "", 0.2, 0.55), (2, "not met", 0, 0.1):
+    for limit, missed, lowest, highest in (-20, False, 0.9, 1), (-5, False, 0.2, 0.55), (2, True, 0, 0.1):
         assert command_line(distributional, *flags, "--cvar-limit", limit) == 0
         result = json.loads(capsys.readouterr().out)
-        assert result["cvar_verdict"].startswith(verdict)
+        assert (result["cvar_verdict"] == "not met") == missed
         assert lowest <= np.mean(np.array(result["returns"]) != 1) <= highest
     policy, actions = distributional.load_policy("run", cvar_limit=-5), []
     for _ in range(200):
@@ -165,3 +166,53 @@ def test_the_threshold_moves_until_a_share_alpha_falls_below_it(distributional, 
     constraint.threshold = 20.0
     constraint.update(list(range(100)), 30.0, 0.5, below)
     assert np.sign(constraint.threshold - 20) == sign
+
+
+def test_the_network_sees_its_lead_over_the_threshold(distributional):
+    """Only the lead counts, and the middle bump is the highest where it is zero."""
+    agent = make_agent(distributional, env_id="Toy-v0", cvar_limit=0.0)
+    agent.return_stats.update(np.array([-2.0, 2]))
+    player = distributional.Player(agent, 3, 0)
+    player.attitudes, player.so_far = np.array([[5.0, 9, 0], [7, 9, 0], [7, 9, 0]]), np.array([5.0, 7, 5])
+    seen = player.inputs(np.zeros((3, 3)))[:, -27:-2]
+    assert seen.argmax(1).tolist() == [12, 12, 12 - round(3 * np.arcsinh(16))] and (seen[0] == seen[1]).all()
+
+
+def test_aversion_starts_high_only_if_the_limit_is_missed(distributional):
+    missed, held = distributional.CvarConstraint(20.0, 0.25), distributional.CvarConstraint(0.0, 0.25)
+    for constraint in (missed, held):
+        constraint.update(list(range(100)), 30.0, 0.0)  # the CVaR is 12
+    assert missed.aversion() > distributional.FIRST_AVERSION and held.aversion() == 0
+
+
+def test_at_the_cap_the_threshold_goes_where_a_met_limit_would_have_it(distributional):
+    """The quantile 24.75 lies 12.75 above the CVaR."""
+    constraint = distributional.CvarConstraint(20.0, 0.25)
+    constraint.integral = 25.0
+    constraint.update(list(range(100)), 30.0, 0.5, below=1.0)
+    assert constraint.threshold == pytest.approx(20 + 12.75)
+
+
+@pytest.mark.parametrize(("limit", "rises"), [(15.0, True), (-50.0, False)])
+def test_the_threshold_does_not_chase_a_policy_that_is_too_safe(distributional, limit, rises):
+    agent, constraint = make_agent(distributional, cvar_limit=limit), distributional.CvarConstraint(limit, 0.25)
+    agent.return_stats.update(np.array([-30.0, 30]))
+    constraint.threshold, constraint.spread = 16.0, 1.0
+    episodes = [SimpleNamespace(discounted_return=x, attitude=[-1, 9, 1]) for x in range(100)]
+    constraint.steer(agent, episodes, 0.5)
+    assert (constraint.threshold > 16) == rises
+
+
+@pytest.mark.parametrize(("annealing", "pulled"), [(1, [0.3, 0]), (0.2, [0, 0])])
+def test_only_a_nearly_certain_policy_is_pulled_back_and_not_at_the_end(distributional, annealing, pulled):
+    entropy = torch.tensor([0.01, 0.6], requires_grad=True)
+    distributional.open_mind(entropy, annealing).sum().backward()
+    assert entropy.grad.tolist() == pytest.approx(pulled)
+
+
+@pytest.mark.parametrize(
+    ("flags", "epochs"), [("", 4), ("--cvar-limit 0", 2), ("--cvar-frontier --update-epochs 4", 4)]
+)
+def test_a_limit_has_its_own_default_of_epochs(distributional, flags, epochs, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["script", *flags.split()])
+    assert distributional.parse_args().update_epochs == epochs

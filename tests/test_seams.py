@@ -75,21 +75,27 @@ def test_an_encoder_gets_its_part_in_its_own_shape_and_is_trained(script, observ
     monkeypatch.setattr(script, "make_encoder", make_encoder)
     agent, rollout, batch = prepared(script, env_id="Toy-v0", env_kwargs={"observe": observe})
     loss, terms = script.ppo_loss(agent, batch, first_state(rollout))
-    assert seen == shapes * (len(seen) // len(shapes))
+    assert seen == shapes * (1 + 2 * 17 + 1)  # a blank pass, two rollouts with their bootstraps, and the replay
     assert all(gradient(loss, encoder).any() for encoder in agent.senses.encoders)
     assert terms["log_ratio"].abs().max() < 1e-4
 
 
-def test_a_change_of_the_policy_holds_for_acting_and_learning(script, monkeypatch):
-    monkeypatch.setattr(script.Agent, "policy", lambda self, x, masks: self.actor(x) + torch.tensor([0, 30]))
-    assert train(script, env_id="Toy-v0")["eval"]["mean"] == 5
+@pytest.mark.parametrize(("logits", "total"), [([0, 30], 5), ([30, 0], 0)])
+def test_a_change_of_the_policy_holds_for_acting_and_learning(script, logits, total, monkeypatch):
+    monkeypatch.setattr(script.Agent, "policy", lambda self, x, masks: self.actor(x) + torch.tensor(logits))
+    assert train(script, env_id="Toy-v0")["eval"]["returns"] == [total] * 4
+    assert script.load_policy("run").act(np.zeros(3)) == total / 5
     assert max(logged("train/replay_error")) < 1e-4 and max(logged("train/entropy")) < 1e-6
 
 
 def test_a_change_of_the_logits_while_acting_shows_as_replay_error(script):
     """Odds of 11 to 1 make the rare action six times less likely than the fresh, even policy has it."""
-    line = "self.policy = self.agent.policy("
-    train(edited(script, (line, line.replace("= ", "= torch.tensor([0, math.log(11)]) + "))), total_timesteps=1)
+    line = "self.policy = agent.policy("
+    train(
+        edited(script, (line, line.replace("= ", "= torch.tensor([0, math.log(11)]) + "))),
+        total_timesteps=1,
+        num_envs=16,
+    )
     assert logged("train/replay_error") == pytest.approx([math.log(6)], abs=0.05)
 
 
@@ -161,7 +167,7 @@ def test_a_new_field_reaches_the_minibatch_and_new_terms_the_log(script):
     field = ("        steps.append(step)\n", "        steps.append(step | dict(age=envs.lengths.copy()))\n")
     terms = (
         "    losses = (policy",
-        "    terms |= dict(twice=2.0 * batch.age, seven=torch.tensor(7.0))\n    losses = (policy",
+        "    terms |= dict(twice=2.0 * batch.own['age'], seven=torch.tensor(7.0))\n    losses = (policy",
     )
     train(edited(script, field, terms), env_id="Toy-v0", env_kwargs={"length": 3}, total_timesteps=1)
     assert [logged(f"train/{name}") for name in ("age", "twice", "seven")] == [[2], [4], [7]]  # ages 1, 2 and 3

@@ -37,7 +37,7 @@ def test_the_scripts_differ_only_as_recorded_and_copying_changes_nothing(scripts
         (QUANTILE, "gae(", "advantage(", "gae is not in"),
         (MODES, "+= int(rollout.real.sum())", "+= rollout.real.size", "Run.record differs"),
         (QUANTILE, "+= int(rollout.real.sum())", "+= rollout.real.size", "Run.record differs"),
-        (MODES, "= 1 - progress if", "= 1 - progress**2 if", "train differs"),
+        (MODES, "(1 - progress if", "(1 - progress**2 if", "ppo differs"),
         (CATEGORICAL, "# passes over each rollout", "# epochs", "Args.update_epochs differs"),
         (MODES, "def linear_scan(", "def scan(", "linear_scan is not where"),
     ],

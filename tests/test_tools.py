@@ -23,6 +23,7 @@ EXPORTS = {
     "gru mask": (modes, dict(env_id="Masked-v0", env_kwargs={"act": "multi_discrete"}, core="gru")),
     "ssm raw": (modes, dict(core="ssm", normalize_observations=False, twin_critics=False)),
     "lru reward": (modes, dict(env_kwargs={"observe": "multi_discrete"}, core="lru", observe_reward=True)),
+    "attention": (modes, dict(core="attention")),
 }
 
 
@@ -68,6 +69,8 @@ def test_both_exports_agree_with_the_loaded_policy(case):
         limit = {"cvar_limit": summary["frontier"][len(summary["frontier"]) // 2]["cvar"]}
     assert command_line(tools, "export", "run", *(f"--cvar-limit={x}" for x in limit.values())) == 0
     layout, program = json.loads(Path("run/policy.json").read_text()), torch.export.load("run/policy.pt2").module()
+    assert layout.get("cvar_limit") == limit.get("cvar_limit")
+    assert layout.get("cvar_alpha") == settings.get("cvar_alpha")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession("run/policy.onnx", options)

@@ -1,8 +1,22 @@
 """Twin critics, each clipped around its own old prediction."""
 
+import dataclasses
+
 import pytest
 import torch
-from support import CLIP_MODES, categorical, first_state, gradient, modes, perturb, prepared, quantile
+from support import (
+    CLIP_MODES,
+    categorical,
+    first_state,
+    gradient,
+    make_batch,
+    modes,
+    perturb,
+    prepared,
+    quantile,
+    train,
+    weights,
+)
 
 CASES = [(modes, {}), *((s, {"vf_clip_mode": mode}) for s in (quantile, categorical) for mode in CLIP_MODES)]
 every_clip = pytest.mark.parametrize(
@@ -113,3 +127,23 @@ def test_no_mode_freezes_a_narrow_critic(distributional, mode):
             optimizer.step()
         means.append(torch.mul(*critics.distribution(output)).sum().item())
     assert means[-1] == pytest.approx(2, abs=0.1)
+
+
+@every_clip
+@pytest.mark.parametrize("gap", [0, 0.1, 3])
+def test_no_gradient_is_cut_in_the_first_minibatch_however_far_apart_the_twins_are(script, settings, gap):
+    agent, rollout, _ = prepared(script, clip_range_vf=0.2, **settings)
+    perturb(agent.critics.heads[1], gap)
+    batch, state = make_batch(script, agent, rollout), first_state(rollout)
+    clipped = gradient(script.ppo_loss(agent, batch, state)[0], agent.critics)
+    agent.critics.args = dataclasses.replace(agent.args, clip_range_vf=None)
+    free = gradient(script.ppo_loss(agent, batch, state)[0], agent.critics)
+    torch.testing.assert_close(clipped, free, atol=1e-3 * free.abs().max(), rtol=0)
+
+
+def test_disable_keeps_a_given_width_from_clipping(distributional):
+    results = []
+    for settings in ({}, {"clip_range_vf": 1e-3, "vf_clip_mode": "disable"}, {"clip_range_vf": 1e-3}):
+        train(distributional, **settings, run_dir=str(len(results)))
+        results.append(weights(str(len(results))))
+    assert torch.equal(results[0], results[1]) and not torch.equal(results[0], results[2])

@@ -222,3 +222,26 @@ gym.register("VectorOnly-v0", vector_entry_point=same_step)
 gym.register("Lacking-v0", Three, vector_entry_point=lambda num_envs: gym.vector.SyncVectorEnv([Three] * num_envs))
 SPEC = gym.envs.registration.WrapperSpec("ClipReward", "gymnasium.wrappers:ClipReward", {"max_reward": 0.5})
 gym.register("WrappedSpec-v0", Three, vector_entry_point=same_step, additional_wrappers=(SPEC,))
+
+
+class BothEnds(Toy):
+    """Ends by chance, unless its time limit comes first."""
+
+    def step(self, action):
+        observation, reward, *_ = super().step(action)
+        return observation, reward + self.np_random.normal(), self.np_random.random() < 0.15, False, {}
+
+
+class Late(Toy):
+    """Pays nothing in its first 35 steps."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward * (self.steps > 35), *rest
+
+
+gym.register(
+    "BothEnds-v0", BothEnds, max_episode_steps=6, kwargs={"observe": "discrete_start", "act": "discrete_start"}
+)
+gym.register("BothEndsBox-v0", BothEnds, max_episode_steps=6, kwargs={"observe": "matrix", "act": "wide"})
+gym.register("Late-v0", Late)

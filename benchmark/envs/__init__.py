@@ -8,6 +8,13 @@ import gymnasium as gym
 from benchmark.envs import batched, exact, memory, risky, variants
 
 
+def register(name: str, entry_point: Any, **options: Any) -> None:
+    """In our namespace, where the scripts look first, and under the bare id if that is free: Atari has a Venture-v0."""
+    gym.register(f"benchmark/{name}-v0", entry_point, **options)
+    if f"{name}-v0" not in gym.registry:
+        gym.register(f"{name}-v0", entry_point, **options)
+
+
 def make_vector(gamble: type[exact.Gamble], num_envs: int, **kwargs: Any) -> gym.vector.VectorEnv:
     return exact.GambleVector(gamble(**kwargs), num_envs)
 
@@ -18,13 +25,18 @@ for module, names in {
     variants: ["CartPoleNoVel", "ScaledReward"],
 }.items():
     for name in names:
-        gym.register(f"{name}-v0", f"{module.__name__}:{name}")
+        register(name, f"{module.__name__}:{name}")
 
-gym.register("Days-v0", f"{exact.__name__}:Days", max_episode_steps=60)
+register("CartPoleCents", variants.ScaledReward, kwargs={"scale": 100})
+register("Days", f"{exact.__name__}:Days", max_episode_steps=60)
 
 for gamble in (exact.OneBet, exact.Venture, exact.HiddenLuck, exact.RareOutcome):
     entry_point = f"{exact.__name__}:{gamble.__name__}"
-    gym.register(f"{gamble.__name__}-v0", entry_point, vector_entry_point=partial(make_vector, gamble))
+    register(gamble.__name__, entry_point, vector_entry_point=partial(make_vector, gamble))
 
-for rules in (risky.FaintEdge, risky.Betting, risky.GuardedMaze, risky.Prices, risky.Newsvendor, risky.Machine):
-    batched.register(rules)
+for rules in (
+    *(risky.FaintEdge, risky.Betting, risky.GuardedMaze, risky.Prices, risky.Newsvendor, risky.Machine, risky.Hedge),
+    *(risky.Portfolio, risky.Forecast, memory.FirstSign),
+):
+    one, many = partial(batched.One, rules), partial(batched.Many, rules)
+    register(rules.__name__, one, vector_entry_point=many, max_episode_steps=rules.length)

@@ -1,6 +1,5 @@
 """Rules that are written once, for many episodes at a time, and serve as a single and as a vector environment."""
 
-from functools import partial
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -67,8 +66,3 @@ class One(gym.Env):
         self.t = self.t + 1
         terminated = bool(over[0] or self.t[0] == self.rules.length)
         return self.rules.observe(self.t, self.states)[0], float(rewards[0]), terminated, False, {}
-
-
-def register(rules: type[Rules]) -> None:
-    one, many = partial(One, rules), partial(Many, rules)
-    gym.register(f"{rules.__name__}-v0", one, vector_entry_point=many, max_episode_steps=rules.length)

@@ -3,7 +3,11 @@
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium import spaces
+from numpy import ndarray as Array
+
+from benchmark.envs.batched import Rules
 
 Script = list[tuple[int, int | None]]  # for each step: the observation, and the right answer if one is due
 
@@ -106,3 +110,28 @@ class Bandit(gym.Env):
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
         self.t += 1
         return 0, self.scale * (action == self.arm), self.t == 10, False, {}
+
+
+class FirstSign(Rules):
+    """Step 0 shows +1 or -1, and the next 21 show noise. At the last, which has a prompt, name that first sign.
+
+    Nothing marks the cue but its being first, so a core must learn to write once and then shut its gate. A state is the
+    sign and the number on show.
+    """
+
+    length = 22
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (2,)), spaces.Discrete(2)
+
+    def __init__(self, noise: float = 1.5) -> None:
+        self.noise = noise
+
+    def start(self, count: int, rng: np.random.Generator) -> Array:
+        return rng.choice([-1.0, 1.0], (count, 1)).repeat(2, 1)
+
+    def move(self, t: Array, states: Array, actions: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+        signs = states[:, 0]
+        rewards = (t == self.length - 1) * signs * (2 * actions - 1)
+        return np.column_stack([signs, rng.normal(0, self.noise, len(t))]), rewards, np.zeros(len(t), bool)
+
+    def observe(self, t: Array, states: Array) -> Array:
+        return np.column_stack([states[:, 1], t == self.length - 1]).astype(np.float32)

@@ -136,3 +136,52 @@ class Machine(Coin):
     def toss(self, states: Array, actions: Array, won: Array) -> tuple[Array, Array, Array]:
         wear = (states[:, 0] + actions) * (actions > 0)
         return wear[:, None], actions - won * wear**2 / 4, np.zeros_like(won)
+
+
+class Hedge(Rules):
+    """On each of 20 days, hedge a share h of an exposure. The day pays 0.1 h + (1 - h) X, with X ~ N(0.5, 2^2)."""
+
+    length = 20
+    observation_space, action_space = numbers(1), spaces.Box(0, 1, (1,))
+
+    def start(self, count: int, rng: np.random.Generator) -> Array:
+        return np.zeros((count, 0))
+
+    def move(self, t: Array, states: Array, actions: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+        hedged = actions[:, 0]
+        return states, 0.1 * hedged + (1 - hedged) * rng.normal(0.5, 2, len(t)), np.zeros(len(t), bool)
+
+
+class Portfolio(Rules):
+    """On each of 12 days, hold 0 to 1 units of two assets. One pays N(0.3, 1); the other 0.5, or -5 one day in 20."""
+
+    length = 12
+    observation_space, action_space = numbers(1), spaces.Box(0, 1, (2,))
+
+    def start(self, count: int, rng: np.random.Generator) -> Array:
+        return np.zeros((count, 0))
+
+    def move(self, t: Array, states: Array, actions: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+        payouts = np.column_stack([rng.normal(0.3, 1, len(t)), np.where(rng.random(len(t)) < 0.05, -5, 0.5)])
+        return states, np.vecdot(actions, payouts), np.zeros(len(t), bool)
+
+
+class Forecast(Rules):
+    """The first of 9 days shows whether the season is stormy, as half are. On each later one, stay in port or sail.
+
+    Sailing pays 1 in a calm season, or -2 one day in 20; in a stormy one 1.5, or -4 one day in 5.
+    """
+
+    length = 9
+    observation_space, action_space = numbers(2), spaces.Discrete(2)
+
+    def start(self, count: int, rng: np.random.Generator) -> Array:
+        return rng.choice([-1.0, 1.0], (count, 1))
+
+    def move(self, t: Array, states: Array, actions: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+        luck = rng.random(len(t))
+        catch = np.where(states[:, 0] > 0, np.where(luck < 0.2, -4, 1.5), np.where(luck < 0.05, -2, 1))
+        return states, catch * actions * (t > 0), np.zeros(len(t), bool)
+
+    def observe(self, t: Array, states: Array) -> Array:
+        return np.column_stack([t, states[:, 0] * (t == 0)]).astype(np.float32)
