@@ -15,10 +15,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import benchmark.envs  # noqa: F401
 import distppo_categorical as categorical
 import distppo_quantile as quantile
+import minimal.categorical
+import minimal.modes
+import minimal.quantile
 import recurrent_ppo_modes as modes
 
 ROOT = Path(__file__).resolve().parent.parent
 ALL, DISTRIBUTIONAL = (quantile, categorical, modes), (quantile, categorical)
+SHORT = {quantile: minimal.quantile, categorical: minimal.categorical, modes: minimal.modes}
 CLIP_MODES = ("per_quantile", "mean_only", "mean_and_variance")
 TINY = dict(num_envs=4, num_steps=16, hidden_size=16, num_minibatches=2, update_epochs=2, device="cpu")
 CHILD_ENV = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT)]), "OMP_NUM_THREADS": "1"}

@@ -1,0 +1,398 @@
+# SPDX-License-Identifier: MIT
+"""Recurrent PPO with cached, truncated or full backpropagation through time, and twin clipped scalar critics.
+
+    python modes.py --recurrent-mode truncated --bptt-steps 16 --clip-range-vf 0.2
+
+recurrent_ppo_modes.py takes the same flags, reaches the same weights, and adds what real work needs.
+Shapes: T steps, N environments, H hidden units, C critics, L steps in a window, S windows.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor, nn
+from torch.distributions import Distribution, Independent, Normal, OneHotCategorical
+from torch.utils.tensorboard import SummaryWriter
+
+NARROWING = 1.5  # over the run, the log std of continuous actions falls by this much, besides what it learns
+Batch = SimpleNamespace  # tensors by name: [N, ...] in one step, [T, N, ...] in a rollout
+
+
+@dataclass
+class Args:
+    env_id: str = "CartPole-v1"  # Gymnasium id; module:Id imports the module first
+    seed: int = 1
+    run_dir: str | None = None  # folder for the logs, weights and summary; by default a new one under runs/
+    total_timesteps: float = 200_000
+    num_envs: int = 32
+    num_steps: int = 64  # of each environment in a rollout
+    num_minibatches: int = 4
+    update_epochs: int = 4
+    learning_rate: float = 3e-3  # falls linearly to zero, as does the entropy bonus
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
+    clip_coef: float = 0.2  # clip range of the policy's probability ratio
+    ent_coef: float = 0.01
+    vf_coef: float = 0.5
+    max_grad_norm: float = 0.5
+    hidden_size: int = 64
+    initial_std: float = 0.6  # of continuous actions, where 1 is half of their range
+    twin_critics: bool = True  # train two critics and trust the lower one
+    clip_range_vf: float | None = None  # turn value clipping on, with this width in standard deviations of the return
+    recurrent_mode: Literal["cached", "truncated", "full"] = "full"  # how far back the gradient reaches
+    bptt_steps: int = 16  # window length in truncated mode
+    eval_episodes: int = 32
+
+
+def train(args: Args) -> dict[str, Any]:
+    """PPO: Schulman et al. 2017, arxiv.org/abs/1707.06347."""
+    folder = Path(args.run_dir or f"runs/{Path(__file__).stem}__{args.seed}__{time.time_ns()}").expanduser()
+    if (folder / "summary.json").exists():
+        raise SystemExit(f"{folder} already holds a run; choose another --run-dir.")
+    torch.set_num_threads(1)
+    Distribution.set_default_validate_args(False)  # a NaN must reach the guard in update, and not end the run
+    seed_everything(args.seed)
+    with gym.make(args.env_id) as env:
+        agent = Agent(args, env)
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5)
+    player = Player(agent, gym.make_vec(args.env_id, args.num_envs), seed_everything(args.seed, 1, 0))
+    writer = SummaryWriter(folder)
+    started = time.perf_counter()
+    global_step = 0
+    while global_step < args.total_timesteps:
+        annealing = 1 - global_step / args.total_timesteps
+        optimizer.param_groups[0]["lr"] = args.learning_rate * annealing
+        agent.log_std.data -= NARROWING * (agent.annealing - annealing)
+        agent.annealing = annealing
+
+        # 1. Play. 2. Compute advantages and targets. 3. Learn.
+        steps = [vars(player.step()) for _ in range(args.num_steps)]
+        rollout = Batch(**{name: torch.stack([step[name] for step in steps]) for name in steps[0]})
+        batch, logs = make_batch(args, agent, rollout, agent.step(player.inputs(), player.state)[0])
+        logs |= update(args, agent, optimizer, batch)
+
+        # 4. Only now change what the network will see, so that the update has replayed exactly what was played.
+        agent.observation_stats.update(rollout.observations[rollout.real].double())
+        global_step += int(rollout.real.sum())
+        logs["charts/learning_rate"] = optimizer.param_groups[0]["lr"]
+        logs["charts/SPS"] = global_step / (time.perf_counter() - started)
+        if rollout.ended.any():
+            logs["charts/episodic_return"], _, logs["charts/episodic_length"] = rollout.totals[rollout.ended].mean(0)
+            print(f"step {global_step}  return {logs['charts/episodic_return']:.4g}")
+        for tag, value in logs.items():
+            writer.add_scalar(tag, value, global_step)
+    player.envs.close()
+    writer.close()
+
+    torch.save(agent.state_dict(), folder / "agent.pt")
+    result = evaluate(args, agent, args.eval_episodes) if args.eval_episodes else None
+    summary = {"args": asdict(args), "global_step": global_step, "eval": result}
+    (folder / "summary.json").write_text(json.dumps(summary))
+    print(f"Saved in {folder}" + (f", with a final return {result['mean']:.3g}" if result else ""))
+    return summary
+
+
+@torch.no_grad()
+def make_batch(args: Args, agent: Agent, rollout: Batch, last_features: Tensor) -> tuple[Batch, dict[str, float]]:
+    real = rollout.real
+    stats = agent.return_stats
+    features = torch.cat([rollout.features, last_features[None]])  # [T + 1, N, H]
+
+    # Advantages and lambda-returns, both from the lower critic. Only a true ending has no future: a time limit has.
+    values = stats.mean + stats.std * agent.predict(features).amin(-1).double()
+    advantages = gae(rollout.rewards, values, rollout.terminated, rollout.ended, args.gamma, args.gae_lambda)
+    returns = values[:-1] + advantages
+
+    # The critics predict (return - mean) / std, so the unit of reward matters nowhere, not even in the clip.
+    old_mean = stats.mean
+    old_std = stats.std
+    stats.update(returns[real].flatten())
+    targets = ((returns - stats.mean) / (stats.std or 1.0)).float()  # the std is 0 until the first reward
+    if old_std:
+        popart(agent, old_std / stats.std, (old_mean - stats.mean) / stats.std)
+
+    # Equal advantages differ by rounding errors, which a division would blow up into a confident signal.
+    # Others are divided by the mean std of about ten rollouts, so that a quiet one counts less than a disaster.
+    spread = advantages[real].std(correction=0)
+    if spread > 1e-6 * stats.std:
+        agent.advantage_stds.update(spread[None], memory=10)
+        advantages = (advantages - advantages[real].mean()) / agent.advantage_stds.mean
+    else:
+        advantages = torch.zeros_like(advantages)
+
+    # First steps are rare, yet they tell what an episode is worth: together they get at least 5% of the critics' loss.
+    first = real & (rollout.totals[..., 2] == 1)
+    weights = torch.where(first, (0.05 * real.sum() / first.sum()).clamp(min=1), real.float())
+    batch = Batch(**vars(rollout), advantages=advantages.float(), critic_weights=weights)
+    batch.old_predictions = agent.predict(rollout.features)  # [T, N, C]
+    batch.targets = targets  # [T, N]
+    return batch, {"train/advantages_std_raw": float(spread), "train/return_std": float(stats.std)}
+
+
+def ppo_loss(args: Args, agent: Agent, batch: Batch, state: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss of some sequences, replayed from the LSTM's `state`, and terms for each step to log."""
+    replayed = []
+    for inputs, real in zip(batch.inputs, batch.real, strict=True):
+        features, state = agent.step(inputs, state)
+        state = state * real[:, None]  # a reset wipes the memory
+        replayed.append(features)
+    features = torch.stack(replayed)  # [L, S, H]
+
+    policy = agent.policy(features)
+    log_ratio = (policy.log_prob(batch.actions) - batch.log_probs) * batch.real
+    ratio = log_ratio.exp()
+    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -torch.minimum(ratio * batch.advantages, clipped_ratio * batch.advantages)
+    entropy = policy.entropy()
+
+    # Each critic is clipped around its own old prediction, and takes the worse of its own two losses.
+    new = agent.predict(features)  # [L, S, C]
+    old = batch.old_predictions
+    losses = (new - batch.targets[..., None]).square()
+    if args.clip_range_vf is not None:
+        clipped = new.clamp(old - args.clip_range_vf, old + args.clip_range_vf)
+        losses = torch.maximum(losses, (clipped - batch.targets[..., None]).square())
+    value_loss = losses.mean(-1)
+
+    loss = policy_loss - agent.annealing * args.ent_coef * entropy
+    if agent.bounded:  # beyond a bound all actions are alike, so nothing else would bring a mean back
+        loss = loss + 0.01 * (policy.mean.abs() - 1).relu().square().sum(-1)
+    loss = (loss * batch.real + args.vf_coef * value_loss * batch.critic_weights).sum() / batch.real.sum().clamp(min=1)
+    terms = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy, approx_kl=ratio - 1 - log_ratio)
+    return loss, terms | dict(clip_fraction=ratio != clipped_ratio, twin_gap=old.amax(-1) - old.amin(-1))
+
+
+def update(args: Args, agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch) -> dict[str, float]:
+    """Train on one rollout, a few windows at a time. Returns the last minibatch's logs."""
+    # Each window starts from the state that the LSTM had there while playing, and no gradient passes that point.
+    if args.recurrent_mode == "cached":
+        length = 1  # the heads learn to read the memory, but the LSTM cannot learn what to keep
+    elif args.recurrent_mode == "truncated":
+        length = min(args.bptt_steps, args.num_steps)  # it learns to keep things for so many steps
+    else:
+        length = args.num_steps  # it learns to keep things for the whole rollout
+    batch = Batch(**{name: cut_windows(x, length) for name, x in vars(batch).items()})
+
+    count = batch.real.shape[1]
+    skipped = 0
+    for _ in range(args.update_epochs):
+        for chosen in torch.randperm(count).tensor_split(min(args.num_minibatches, count)):
+            minibatch = Batch(**{name: x[:, chosen] for name, x in vars(batch).items()})
+            loss, terms = ppo_loss(args, agent, minibatch, minibatch.states[0])
+            optimizer.zero_grad()
+            loss.backward()
+            norm = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+            # One step with a NaN would spoil every weight. The KL also shows a ratio of 0 or inf that the clip hides.
+            if torch.isfinite(loss + norm + terms["approx_kl"].sum()):
+                optimizer.step()
+            else:
+                skipped += 1
+    logs = {f"train/{name}": term[minibatch.real].float().mean().item() for name, term in terms.items()}
+    return logs | {"train/grad_norm": norm.item(), "error/skipped_minibatches": skipped}
+
+
+def cut_windows(x: Tensor, length: int) -> Tensor:
+    """[T, N, ...] -> [L, S, ...]. Zeros, which are not `real`, fill up the last window."""
+    padded = torch.cat([x, x.new_zeros(-len(x) % length, *x.shape[1:])])
+    return torch.cat(padded.split(length), dim=1)
+
+
+def gae(rewards: Tensor, values: Tensor, terminated: Tensor, ended: Tensor, gamma: float, lam: float) -> Tensor:
+    """A_t = r_t + gamma V_(t+1) - V_t + gamma lambda A_(t+1). Schulman et al. 2016, arxiv.org/abs/1506.02438."""
+    advantages = rewards + gamma * values[1:] * ~terminated - values[:-1]
+    for t in reversed(range(len(rewards) - 1)):
+        advantages[t] += gamma * lam * advantages[t + 1] * ~ended[t]
+    return advantages
+
+
+def popart(agent: Agent, scale: Tensor, shift: Tensor) -> None:
+    """An old output y is now scale * y + shift. Rewrite the last layers to match: arxiv.org/abs/1602.07714."""
+    for critic in agent.critics:
+        critic[-1].weight.mul_(scale)
+        critic[-1].bias.mul_(scale).add_(shift)
+
+
+class Agent(nn.Module):
+    """inputs -> encoder -> LSTM, with a skip around it so that memory is optional -> one actor and the critics."""
+
+    def __init__(self, args: Args, env: gym.Env) -> None:
+        super().__init__()
+        for space in (env.observation_space, env.action_space):
+            if not isinstance(space, Box | Discrete):
+                raise SystemExit(f"This script takes Box and Discrete spaces; for {space}, use recurrent_ppo_modes.py.")
+        self.args = args
+        self.continuous = isinstance(env.action_space, Box)
+        self.bounded = isinstance(env.action_space, Box) and env.action_space.is_bounded()
+        self.time_limit = env.spec and env.spec.max_episode_steps
+        self.annealing = 1.0  # the share of the learning rate and of the entropy bonus that is left
+        observed = gym.spaces.flatdim(env.observation_space)
+        actions = gym.spaces.flatdim(env.action_space)
+        width = args.hidden_size
+        self.observation_stats = RunningStats(observed)
+        self.return_stats = RunningStats()
+        self.advantage_stds = RunningStats()
+        self.log_std = nn.Parameter(torch.full([actions], math.log(args.initial_std)))  # if they are continuous
+
+        inputs = observed + actions  # the last action is an input too
+        self.encoder = linear(inputs, width, math.sqrt(2 * max(1, width / inputs)))  # unit variance from few inputs too
+        self.encoder.weight.data[:, observed:] = 0  # early actions are noise, and would drown the memory
+        self.encoder.bias.data.normal_(0, 0.5)  # or the heads' LayerNorm could not tell an input from twice that input
+
+        # Units start out remembering for 2 to T steps (arxiv.org/abs/1804.11188), and a slow one can open at once.
+        self.lstm = nn.LSTMCell(width, width)  # gates: input, forget, cell, output
+        memory = torch.linspace(0, math.log(args.num_steps), width)
+        self.lstm.weight_ih.data *= 1 + 3 * memory.repeat(4)[:, None]
+        self.lstm.bias_ih.data = torch.cat([-memory, memory, torch.zeros(2 * width)])
+        self.lstm.bias_hh.data.zero_()
+
+        self.actor = head(width, actions)
+        self.critics: Any = nn.ModuleList(head(width, 1) for _ in range(1 + args.twin_critics))
+
+    def step(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.encoder(inputs).relu()
+        h, c = self.lstm(x, state.chunk(2, -1))
+        return x + h, torch.cat([h, c], -1)
+
+    def policy(self, features: Tensor) -> Distribution:
+        """Over one-hot choices, or over vectors whose bounds are -1 and 1."""
+        if self.continuous:
+            return Independent(Normal(self.actor(features), self.log_std.exp()), 1)
+        return OneHotCategorical(logits=self.actor(features))
+
+    def predict(self, features: Tensor) -> Tensor:
+        return torch.cat([critic(features) for critic in self.critics], dim=-1)  # values [..., C]
+
+
+def linear(inputs: int, outputs: int, gain: float, bias: Tensor | float = 0.0) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    layer.bias.data[:] = bias
+    return layer
+
+
+def head(width: int, outputs: int, bias: Tensor | float = 0.0) -> nn.Sequential:
+    """Normalised, because otherwise the outputs for large inputs move faster than others."""
+    norm = nn.LayerNorm(width, elementwise_affine=False)
+    return nn.Sequential(linear(width, width, math.sqrt(2)), norm, nn.ReLU(), linear(width, outputs, 0.01, bias))
+
+
+class Player:
+    """An agent in the middle of N episodes."""
+
+    def __init__(self, agent: Agent, envs: Any, seed: int) -> None:
+        self.agent = agent
+        self.envs = envs
+        self.observations = self.flatten(envs.reset(seed=seed)[0])
+        self.actions = torch.zeros(envs.num_envs, len(agent.log_std))
+        self.state = torch.zeros(envs.num_envs, 2 * agent.args.hidden_size)
+        self.real = torch.ones(envs.num_envs, dtype=torch.bool)
+        self.totals = torch.zeros(envs.num_envs, 3).double()  # each episode's return, discounted return and length
+
+    def flatten(self, observations: np.ndarray) -> Tensor:
+        return torch.tensor(np.array([gym.spaces.flatten(self.envs.single_observation_space, x) for x in observations]))
+
+    def inputs(self) -> Tensor:
+        stats = self.agent.observation_stats
+        x = self.observations.double()
+        if stats.count and isinstance(self.envs.single_observation_space, Box):
+            x = (x - stats.mean) / stats.std.clamp(min=1e-50)
+        return torch.cat([x.clamp(-10, 10), self.actions], -1).float()
+
+    def for_envs(self, actions: Tensor) -> np.ndarray:
+        space = self.envs.single_action_space
+        if isinstance(space, Discrete):
+            return actions.argmax(-1).numpy() + space.start
+        low, high = (space.low, space.high) if self.agent.bounded else (-1, 1)
+        scaled = (high + low) / 2 + (high - low) / 2 * actions.double().numpy().reshape(-1, *space.shape)
+        return scaled.clip(space.low, space.high).astype(space.dtype)
+
+    @torch.no_grad()
+    def step(self) -> Batch:
+        """Gymnasium spends the step after an episode's end on the reset. It is not `real`, and enters no loss."""
+        inputs = self.inputs()
+        features, state = self.agent.step(inputs, self.state)
+        policy = self.agent.policy(features)
+        actions = policy.sample()
+        with torch.enable_grad():  # the environment may use torch itself
+            observations, rewards, terminated, truncated, _ = self.envs.step(self.for_envs(actions))
+        step = Batch(
+            observations=self.observations,
+            inputs=inputs,
+            states=self.state,  # of the LSTM, before the step
+            features=features,
+            actions=actions,
+            log_probs=policy.log_prob(actions),
+            rewards=torch.tensor(rewards).double(),
+            terminated=torch.tensor(terminated),
+            ended=torch.tensor(terminated | truncated),  # truly, or by a time limit
+            real=self.real,
+        )
+        discounted = self.agent.args.gamma ** self.totals[:, 2] * step.rewards
+        step.totals = self.totals + torch.stack([step.rewards, discounted, step.real], -1)
+        self.totals = step.totals * step.real[:, None]
+        self.observations = self.flatten(observations)
+        self.actions = actions * step.real[:, None]
+        self.state = state * step.real[:, None]  # a reset wipes the memory
+        self.real = ~step.ended
+        return step
+
+
+def evaluate(args: Args, agent: Agent, count: int) -> dict[str, Any]:
+    """Each environment plays a fixed number of episodes. Taking the first to finish would favour short ones."""
+    envs = gym.make_vec(args.env_id, min(count, args.num_envs), "sync", max_episode_steps=agent.time_limit or 10_000)
+    player = Player(agent, envs, seed_everything(args.seed, 2))
+    left = torch.bincount(torch.arange(count) % envs.num_envs)
+    episodes = []
+    while left.max() > 0:
+        step = player.step()
+        episodes += step.totals[step.ended & (left > 0)].tolist()
+        left -= step.ended.long()
+    envs.close()
+    returns, discounted, lengths = map(list, zip(*episodes, strict=True))
+    result: dict[str, Any] = dict(returns=returns, discounted_returns=discounted, lengths=list(map(int, lengths)))
+    return result | dict(mean=float(np.mean(returns)), std=float(np.std(returns)))
+
+
+def seed_everything(*keys: int) -> int:
+    """Hashed, because Gymnasium gives environment i the seed `seed + i`: runs 1 and 2 would share most streams."""
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0] >> 1)
+    torch.manual_seed(seed)
+    return seed
+
+
+class RunningStats(nn.Module):
+    """Mean and variance of all samples so far, or of about the last `memory`. A module, so that they are saved."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.count: Tensor = nn.Buffer(torch.zeros(()).double())
+        self.mean: Tensor = nn.Buffer(torch.zeros(shape).double())
+        self.variance: Tensor = nn.Buffer(torch.zeros(shape).double())
+
+    def update(self, samples: Tensor, memory: float = math.inf) -> None:
+        if len(samples):
+            self.count = (self.count + len(samples)).clamp(max=memory)
+            share = len(samples) / self.count
+            shift = samples.mean(0) - self.mean
+            self.mean = self.mean + share * shift
+            self.variance = (1 - share) * (self.variance + share * shift**2) + share * samples.var(0, correction=0)
+
+    @property
+    def std(self) -> Tensor:
+        return torch.maximum(self.variance.sqrt(), 1e-6 * self.mean.abs())  # above rounding errors, in any unit
+
+
+if __name__ == "__main__":
+    train(tyro.cli(Args))
