@@ -1,22 +1,29 @@
-"""Work out the exact frontiers and the best constant position for the docs: python -m benchmark.optima"""
+"""Work out the exact frontiers and the best constant actions for the docs: python -m benchmark.optima"""
+
+from itertools import product
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from benchmark.dynamic import Tree
 from benchmark.envs import exact, risky
+from benchmark.envs.batched import Many, Rules
 from benchmark.optimum import best_mean
 from benchmark.results import RESULTS, save
-from benchmark.suites import FAINT_LIMITS, MACHINE_LIMIT
+from benchmark.suites import FAINT_LIMITS, MACHINE_LIMIT, RISKS
 from distppo_quantile import sample_cvar
 
 
-def constant_position(limit: float) -> list[float]:
-    """The best one that meets the limit to 2013; then its mean and CVaR there, and on the later years."""
-    periods = risky.Prices(), risky.Prices(2014, 2018)
-    gains = [sliding_window_view(period.known[1:, 0], period.length).sum(1) - 0.05 for period in periods]
-    position = max(x for x in risky.Prices.positions if sample_cvar(x * gains[0], 0.05)[0] >= limit)
-    return [position, *(y for x in gains for y in (position * x.mean(), sample_cvar(position * x, 0.05)[0]))]
+def best_constant(rules: type[Rules], count: int = 20_000) -> float:
+    """The best mean of one Box action at every step that meets the task's limit, from a grid of about 400."""
+    alpha, _, (limit,) = RISKS[rules.__name__]
+    envs = Many(rules, count, rules.length)
+    low, high = envs.single_action_space.low, envs.single_action_space.high  # type: ignore[attr-defined]
+    means = []
+    for action in product(*np.linspace(low, high, round(400 ** (1 / len(low))) + 1).T):
+        envs.reset(seed=0)
+        returns = np.sum([envs.step(np.tile(action, (count, 1)))[1] for _ in range(rules.length)], 0)
+        means += [returns.mean()] * (sample_cvar(returns, alpha)[0] >= limit)
+    return float(max(means))
 
 
 def main() -> None:
@@ -29,7 +36,8 @@ def main() -> None:
     for task, alpha, limits in tasks:
         tree = Tree(task)
         frontiers[type(task).__name__] = [(limit, tree.best_mean(alpha, limit)) for limit in limits]
-    save(RESULTS / "optima.json", {"frontiers": frontiers, "constant": constant_position(-5)})
+    constants = {rules.__name__: best_constant(rules) for rules in (risky.Newsvendor, risky.Hedge, risky.Portfolio)}
+    save(RESULTS / "optima.json", {"frontiers": frontiers, "constants": constants})
 
 
 if __name__ == "__main__":

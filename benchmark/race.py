@@ -1,54 +1,78 @@
-"""Wall time until CartPole with hidden velocities is solved, against a tuned peer: python -m benchmark.race
+"""Wall time to a fixed return, our defaults against the peers' tuned settings: python -m benchmark.race
 
 Both sides train on the same environment class, and one judge reads both: the mean of the last 20 training episodes.
 """
 
+import math
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import torch
 import tyro
 from sb3_contrib import RecurrentPPO
+from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmark.envs.variants import CartPoleNoVel
 from benchmark.measure import origin, train_quietly
-from benchmark.results import RESULTS, SCRIPTS, save
+from benchmark.results import RESULTS, save
 
-GOAL, EPISODES = 475, 20
-OURS: dict[str, Any] = dict(num_envs=16, num_steps=32, num_minibatches=1, update_epochs=6, total_timesteps=200_000)
-OURS |= dict(learning_rate=4e-3, gae_lambda=0.95, ent_coef=0.0, clip_range_vf=0.2)
+EPISODES = 20
+PATIENCE = 4  # the peer is stopped when it has taken this many times as long as we did
 
 
-class Solved(Exception):
+class Course(NamedTuple):
+    """A goal, and the task's settings in hyperparams/ppo.yml or ppo_lstm.yml of RL Baselines3 Zoo."""
+
+    goal: float
+    peer: Callable[..., Any]
+    envs: int
+    steps: int
+    normalize: bool
+
+
+MLP = partial(PPO, "MlpPolicy")
+CARTPOLE: dict[str, Any] = dict(n_steps=32, batch_size=256, n_epochs=20, gamma=0.98, gae_lambda=0.8)
+CARTPOLE |= dict(learning_rate=lambda left: 1e-3 * left, clip_range=lambda left: 0.2 * left)
+LSTM = dict(ortho_init=False, activation_fn=torch.nn.ReLU, lstm_hidden_size=64, net_arch=dict(pi=[64], vf=[64]))
+PENDULUM: dict[str, Any] = dict(n_steps=1024, gamma=0.9, learning_rate=1e-3, use_sde=True, sde_sample_freq=4)
+COURSES = {
+    "CartPole-v1": Course(475, partial(MLP, **CARTPOLE), 8, 100_000, False),
+    "Acrobot-v1": Course(-100, partial(MLP, n_steps=256, gae_lambda=0.94, n_epochs=4), 16, 1_000_000, True),
+    "Pendulum-v1": Course(-200, partial(MLP, **PENDULUM), 4, 100_000, False),
+    "benchmark.envs:CartPoleNoVel-v0": Course(
+        475, partial(RecurrentPPO, "MlpLstmPolicy", policy_kwargs=LSTM, **CARTPOLE), 8, 100_000, True
+    ),
+}
+
+
+class Over(Exception):
     pass
 
 
 class Judge:
-    """Watches every environment of one run, from its first step, and ends the run at the goal."""
+    """Watches every environment of one run, from its first step, and ends the run at the goal or out of patience."""
 
-    def __init__(self) -> None:
-        self.returns: deque[float] = deque([0.0] * EPISODES, maxlen=EPISODES)
+    def __init__(self, goal: float, patience: float) -> None:
+        self.goal, self.patience = goal, patience
+        self.returns: deque[float] = deque([-math.inf] * EPISODES, maxlen=EPISODES)
         self.steps, self.start = 0, 0.0
 
     def result(self) -> dict[str, float]:
-        return {"seconds": time.perf_counter() - self.start, "steps": self.steps, "solved": self.solved()}
-
-    def solved(self) -> bool:
-        return sum(self.returns) >= GOAL * EPISODES
+        solved = sum(self.returns) >= self.goal * EPISODES
+        return {"seconds": time.perf_counter() - self.start, "steps": self.steps, "solved": solved}
 
 
 class Judged(gym.Wrapper):
-    judge = Judge()
-
-    def __init__(self) -> None:
-        super().__init__(CartPoleNoVel())
-        self.total = 0.0
+    def __init__(self, env_id: str, judge: Judge) -> None:
+        super().__init__(gym.make(env_id, disable_env_checker=True))
+        self.judge, self.total = judge, 0.0
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         judge = self.judge
@@ -58,57 +82,44 @@ class Judged(gym.Wrapper):
         if terminated or truncated:
             judge.returns.append(self.total)
             self.total = 0.0
-            if judge.solved():
-                raise Solved
+            if (result := judge.result())["solved"] or result["seconds"] > judge.patience:
+                raise Over
         return step
 
 
-def train_peer(seed: int) -> None:
-    """The settings for CartPoleNoVel-v1 in hyperparams/ppo_lstm.yml of RL Baselines3 Zoo."""
-    network = dict(ortho_init=False, activation_fn=torch.nn.ReLU, lstm_hidden_size=64, net_arch=dict(pi=[64], vf=[64]))
-    RecurrentPPO(
-        "MlpLstmPolicy",
-        VecNormalize(make_vec_env(Judged, 8, seed), gamma=0.98),
-        n_steps=32,
-        batch_size=256,
-        n_epochs=20,
-        gamma=0.98,
-        gae_lambda=0.8,
-        learning_rate=lambda remaining: 1e-3 * remaining,
-        clip_range=lambda remaining: 0.2 * remaining,
-        policy_kwargs=network,
-        seed=seed,
-        device="cpu",
-    ).learn(100_000)
-
-
-def race(name: str, seed: int) -> dict[str, float]:
-    Judged.judge = Judge()
-    with suppress(Solved):
-        if name == "peer":
-            train_peer(seed)
+def race(env_id: str, seed: int, peer: bool, patience: float = math.inf) -> dict[str, float]:
+    course = COURSES[env_id]
+    judge = Judge(course.goal, patience)
+    make = partial(Judged, env_id, judge)
+    with suppress(Over):
+        if peer:
+            envs = make_vec_env(make, course.envs, seed)
+            model = course.peer(VecNormalize(envs) if course.normalize else envs, seed=seed, device="cpu")
+            if course.normalize:
+                model.env.gamma = model.gamma
+            model.learn(course.steps)
         else:
-            train_quietly(name, env_id="Judged-v0", seed=seed, **OURS)
-    return Judged.judge.result()
-
-
-gym.register("Judged-v0", f"{__name__}:Judged")
+            gym.registry.pop("Judged-v0", None)
+            gym.register("Judged-v0", lambda: make(), max_episode_steps=make().spec.max_episode_steps)  # type: ignore
+            train_quietly("quantile", env_id="Judged-v0", seed=seed)
+    return judge.result()
 
 
 def main(seeds: int = 5, results: Path = RESULTS) -> None:
-    """Race each script and the peer, in turns.
+    """Race the quantile script and the peer, in turns.
 
     Args:
         seeds: runs of each contender
         results: where race.json goes
     """
     torch.set_num_threads(1)
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in (*SCRIPTS, "peer")}
+    runs: dict[str, list[dict[str, Any]]] = {env_id: [] for env_id in COURSES}
     for seed in range(1, seeds + 1):
-        for name in runs:
-            runs[name].append(race(name, seed))
-            print(name, seed, runs[name][-1], flush=True)
-    save(results / "race.json", origin() | {"settings": OURS, "runs": runs})
+        for env_id in COURSES:
+            ours = race(env_id, seed, peer=False)
+            runs[env_id].append({"ours": ours, "peer": race(env_id, seed, True, PATIENCE * ours["seconds"])})
+            print(env_id, seed, runs[env_id][-1], flush=True)
+    save(results / "race.json", origin() | {"goals": {name: x.goal for name, x in COURSES.items()}, "runs": runs})
 
 
 if __name__ == "__main__":

@@ -42,8 +42,6 @@ def condense(summary: dict[str, Any], run_dir: str) -> dict[str, Any]:
     result |= {key: value for key, value in evaluation.items() if not isinstance(value, list)}
     result["discounted_mean"] = discounted.mean()
     result["nonzero_share"] = np.mean(discounted != 0)
-    if "frontier" in summary:
-        result["frontier"] = summary["frontier"]
 
     for tag, points in read_curves(run_dir).items():
         if tag in CURVES + AVERAGES:
@@ -51,12 +49,17 @@ def condense(summary: dict[str, Any], run_dir: str) -> dict[str, Any]:
     return result
 
 
-def judge(script: Any, run_dir: str, limit: float) -> dict[str, Any]:
-    """The run's policy for a limit, on 20,000 episodes that nothing has seen."""
-    settings: dict[str, Any] = dict(eval_only=True, cvar_limit=limit, eval_episodes=20_000, num_envs=500, seed=1000)
-    settings |= dict(eval_env_kwargs="{}")  # the limit is one on the settings of training
-    result = script.train(script.saved_args(run_dir, **settings))["eval"]
-    return {key: result[key] for key in ("cvar", "cvar_stderr")} | {"mean": np.mean(result["discounted_returns"])}
+def judge(script: Any, run_dir: str, limit: float, summary: dict[str, Any]) -> dict[str, Any]:
+    """What a user is told of a limit, and that policy on 20,000 episodes that nothing has seen."""
+    if summary["args"]["cvar_limit"] != limit:
+        summary = script.train(script.saved_args(run_dir, eval_only=True, cvar_limit=limit))
+    agent, _ = script.build_agent(script.saved_args(run_dir, eval_only=True))
+    script.load_into(agent)
+    agent.survey.choose(limit, agent.args.cvar_alpha)
+    episodes = script.play_episodes(agent.having(eval_episodes=20_000, num_envs=500, seed=1000))
+    returns = np.array([episode.discounted_return for episode in episodes])
+    cvar, stderr = script.sample_cvar(returns, agent.args.cvar_alpha)
+    return {"cvar": cvar, "cvar_stderr": stderr, "mean": returns.mean(), "told": summary["eval"]["cvar_verdict"]}
 
 
 def last_day(script: Any, run_dir: str) -> dict[str, float]:
@@ -79,9 +82,10 @@ def run_job(job: Job, folder: Path) -> None:
         except SystemExit:
             raise ValueError(f"bad flags in: {job.command}") from None
         args.resume = (run_dir / "checkpoint.pt").exists()
-        result = condense(script.train(args), str(run_dir))
+        summary = script.train(args)
+        result = condense(summary, str(run_dir))
         if job.limits:
-            result["limits"] = {f"{limit:g}": judge(script, str(run_dir), limit) for limit in job.limits}
+            result["limits"] = {f"{limit:g}": judge(script, str(run_dir), limit, summary) for limit in job.limits}
         if job.last_day:
             result["last_day"] = last_day(script, str(run_dir))
     add_to_suite(folder.with_suffix(".jsonl"), origin | result)

@@ -3,10 +3,13 @@
 All contenders take turns in one process, on one thread, so that a slow spell of the machine hits them alike.
 """
 
+import importlib
+import io
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -66,6 +69,16 @@ def time_script(name: str, env_id: str, steps: int, seed: int) -> dict[str, floa
     return {phase: value / summary["global_step"] for phase, value in seconds.items()}
 
 
+def time_short(name: str, env_id: str, steps: int, seed: int) -> dict[str, float]:
+    """Its start-up counts too."""
+    script = importlib.import_module(name.replace("/", "."))
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        settings = dict(env_id=env_id, total_timesteps=steps, seed=seed, clip_range_vf=0.2, eval_episodes=0)
+        start = time.perf_counter()
+        summary = script.train(script.Args(**settings, **OURS, run_dir=folder))
+        return {"total": (time.perf_counter() - start) / summary["global_step"]}
+
+
 def matmul_seconds(name: str, env_id: str) -> float:
     """The update's matrix multiplications for one transition, at the rate that one large product reaches."""
     script = load_script(name)
@@ -90,6 +103,7 @@ def main(steps: int = 10_240, repeats: int = 5, results: Path = RESULTS) -> None
     """
     torch.set_num_threads(1)
     contenders = {name: time_script for name in SCRIPTS} | {name: time_peer for name in PEERS}
+    contenders |= {f"minimal/{name}": time_short for name in SCRIPTS}
     for name, contender in contenders.items():
         contender(name, "CartPole-v1", 1, 0)  # warm up
     table: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)

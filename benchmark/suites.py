@@ -59,24 +59,24 @@ def ours(name: str, **kwargs: Any) -> str:
 
 DISTRIBUTIONAL, MODES = ("quantile", "categorical"), ("modes",)
 MAIN = "--clip-range-vf 0.2 --twin-critics"
-CLIP_MODES = ("per_quantile", "mean_only", "mean_and_variance")
-DEFAULT_CLIP_MODE = {"quantile": "per_quantile", "categorical": "mean_only"}
+
+
+CONTROL = {
+    "Acrobot-v1": "1e5",
+    "LunarLander-v3": "5e5",
+    "Taxi-v4": "2e5",
+    "popgym:popgym-RepeatPreviousEasy-v0": "2e5",
+    "InvertedPendulum-v5": "2e5",
+}
 
 
 def basics() -> list[Job]:
-    """The main job, and what must hold with its settings."""
-    control = "--total-timesteps 3e5 --eval-episodes 100"
-    cases = {env: f"{MAIN} --env-id {env}-v1 {control}" for env in ("Acrobot", "Pendulum")}
-    cases["Noise"] = f"{MAIN} {ours('Noise')} --gamma 1 --cvar-alpha 0.1"
-    cases["Endless"] = f"{MAIN} {ours('Endless')} --gamma 0.9 --total-timesteps 1e5"
-    scaled = {f"{x:g}": f"{MAIN} {ours('ScaledReward', scale=x)} --total-timesteps 1e5" for x in (1e-6, 1, 1e6)}
-    suite = jobs({"CartPole": MAIN}, ("quantile",), seeds=20) + jobs({"CartPole": MAIN}, ("categorical",), seeds=5)
-    suite += jobs(cases, DISTRIBUTIONAL)
-    pole = "--env-id InvertedPendulum-v5 --total-timesteps 3e5"
-    suite += jobs({"InvertedPendulum": pole, "InvertedPendulum greedy": f"{pole} --eval-greedy"}, ("quantile", "modes"))
-    for script, default in DEFAULT_CLIP_MODE.items():
-        suite += jobs({mode: f"{MAIN} --vf-clip-mode {mode}" for mode in CLIP_MODES if mode != default}, (script,))
-    return suite + jobs(scaled, DISTRIBUTIONAL, seeds=2)
+    """No flags but the task's; and the main job in each script."""
+    suite = jobs({"CartPole-v1": ""}, ("quantile",), seeds=20) + jobs({"main": MAIN}, tuple(SCRIPTS), seeds=1)
+    for env_id, steps in CONTROL.items():
+        flags = f"--env-id {env_id} --total-timesteps {steps}"
+        suite += jobs({env_id: flags}, ("quantile",), seeds=3 if env_id.endswith("v5") else 5)
+    return suite
 
 
 RARE = {"loss of 200": (-200, 100), "loss of 2,000": (-2000, 1000), "prize of 500": (500, 200)}
@@ -99,10 +99,8 @@ def tails() -> list[Job]:
     return jobs(cases, DISTRIBUTIONAL) + jobs(bet, tuple(SCRIPTS)) + late
 
 
-MEMORY = "--gae-lambda 0.8 --learning-rate 2e-3 --eval-episodes 200"
 CORES, WINDOWS = ("lstm", "gru", "ssm"), ("cached", "truncated", "full")
-LRU = f"{MEMORY} --core lru --num-envs 16 --num-steps 128"
-QUIZZES = ("Copy", "NBack", "AssociativeRecall")
+RECALL = "--gae-lambda 0.8 --num-envs 16 --num-steps 256 --eval-episodes 200"
 BLIND_CARTPOLE = "PositionOnlyCartPoleEasy"
 EASY = [
     *("Autoencode", "Battleship", "Concentration", "CountRecall", "HigherLower", "MineSweeper", "MultiarmedBandit"),
@@ -112,78 +110,76 @@ EASY = [
 
 
 def popgym() -> list[Job]:
-    """Two cores on POPGym's Easy tasks."""
-    common = f"{MEMORY} --num-envs 16 --num-steps 128 --total-timesteps 5e5"
-    pairs = product(EASY, ("lstm", "lru"))
-    cases = {f"{task} {core}": f"--env-id popgym:popgym-{task}Easy-v0 {common} --core {core}" for task, core in pairs}
-    return jobs(cases, MODES, seeds=2)
+    """Every core on POPGym's Easy tasks with discrete actions."""
+    cases = {
+        f"{task} {core}": f"--env-id popgym:popgym-{task}Easy-v0 {RECALL} --total-timesteps 1e6 --core {core}"
+        for task, core in product(EASY, (*CORES, "lru", "attention"))
+        if "Pendulum" not in task
+    }
+    return jobs(cases, MODES, seeds=1)
+
+
+FIRST_SIGN = {
+    "cached": f"{ours('FirstSign')} --recurrent-mode cached",
+    "truncated, 4 steps": f"{ours('FirstSign')} --recurrent-mode truncated --bptt-steps 4",
+    "full": ours("FirstSign"),
+    "cached, without the noise": f"{ours('FirstSign', noise=0)} --recurrent-mode cached",
+}
 
 
 def memory() -> list[Job]:
-    cue = f"{ours('DelayedCue', delay=50)} {MEMORY} --total-timesteps 1.5e5"
-    short = "--recurrent-mode truncated --bptt-steps 4"
-    cases = {f"{core} full": f"{cue} --core {core}" for core in (*CORES, "lru", "none")}
-    cases |= {"adaptive": f"{cue} {short} --adaptive-bptt", "fixed": f"{cue} {short}"}
-    cases["adaptive CartPole"] = f"{short} --adaptive-bptt --total-timesteps 1e5"
-    cases["lstm Medium"] = f"--env-id popgym:popgym-RepeatPreviousMedium-v0 {MEMORY} --total-timesteps 1e6"
-    for delay, steps in {200: "3e5", 1000: "1.5e6"}.items():  # a rollout holds each episode whole, and its reset
-        flags = f"{ours('DelayedCue', delay=delay)} {MEMORY} --num-steps {delay + 3} --total-timesteps {steps}"
-        cases |= {f"{core} {delay}": f"{flags} --core {core}" for core in ("lstm", "ssm")}
-    cases |= {f"{c} {mode}": f"{cue} --core {c} --recurrent-mode {mode}" for c in CORES for mode in WINDOWS[:2]}
-    for task, steps in {"Medium": "3e5", "Hard": "1e6"}.items():
-        cases[f"lru {task}"] = f"--env-id popgym:popgym-RepeatPrevious{task}-v0 {LRU} --total-timesteps {steps}"
-    for task, core in product(QUIZZES, ("lstm", "lru")):
-        cases[f"{core} {task}"] = f"{ours(task)} {MEMORY} --total-timesteps 1e5 --core {core}"
-    bandit = f"{ours('Bandit')} {MEMORY} --total-timesteps 5e4"
-    cases |= {"Bandit": bandit, "Bandit observed": f"{bandit} --observe-reward"}
-    balance = f"--env-id popgym:popgym-{BLIND_CARTPOLE}-v0 --eval-episodes 200 --total-timesteps 2e5"
-    shared = {"lstm full": cue, BLIND_CARTPOLE: balance}
-    return jobs(shared, DISTRIBUTIONAL) + jobs(cases, MODES)
+    """A task that separates the modes."""
+    common = "--gae-lambda 0.8 --total-timesteps 1e5 --eval-episodes 1000"
+    return jobs({case: f"{flags} {common}" for case, flags in FIRST_SIGN.items()}, MODES, seeds=5)
 
 
-RISK = "--gamma 1 --core none --num-envs 64 --learning-rate 3e-3"
+# For each task: its flags, its steps and its seeds.
+LOOKUPS = {
+    "AutoencodeEasy": ("--env-id popgym:popgym-AutoencodeEasy-v0", 500_000, 3),
+    "AutoencodeMedium": ("--env-id popgym:popgym-AutoencodeMedium-v0", 1_000_000, 3),
+    "RepeatPreviousMedium": ("--env-id popgym:popgym-RepeatPreviousMedium-v0", 500_000, 3),
+    "CountRecallEasy": ("--env-id popgym:popgym-CountRecallEasy-v0", 2_000_000, 1),
+    "ConcentrationEasy": ("--env-id popgym:popgym-ConcentrationEasy-v0", 2_000_000, 1),
+    "a cue 200 steps back": (ours("DelayedCue", delay=200), 300_000, 3),
+    "CartPole": ("--env-id CartPole-v1", 200_000, 3),
+}
+
+
+def attention() -> list[Job]:
+    return [
+        job
+        for case, (task, steps, seeds) in LOOKUPS.items()
+        for job in jobs({case: f"{task} --core attention {RECALL} --total-timesteps {steps}"}, MODES, seeds)
+    ]
+
+
 CLIFF = """--env-id CliffWalking-v1 --env-kwargs '{"is_slippery": true, "max_episode_steps": 200}'"""
 LIMITS, FAINT_LIMITS, BETTING_LIMITS = (-2, 0, 3, 5), (-137.1, -274.2), (0, 3)
 MACHINE_LIMIT = 17
+# For each task: its alpha, its steps, and the limits that each get a run.
+RISKS: dict[str, tuple[float, str, tuple[float, ...]]] = {
+    "Venture": (0.2, "4e5", (3,)),
+    "FaintEdge": (0.05, "2e6", FAINT_LIMITS),
+    "Betting": (0.2, "2e6", BETTING_LIMITS),
+    "Machine": (0.05, "1e6", (MACHINE_LIMIT,)),
+    "CliffWalking": (0.1, "6e5", (-140,)),
+    "Newsvendor": (0.05, "1e6", (2,)),
+    "Hedge": (0.05, "4e5", (-1,)),
+    "Portfolio": (0.05, "4e5", (-3,)),
+    "Forecast": (0.1, "4e5", (-1,)),
+}
 
 
 def cvar() -> list[Job]:
-    """A case is a task, then its limit or `frontier` or `free`."""
-    cases: dict[str, tuple[str, tuple[float, ...]]] = {}
-    without_limit = {"frontier": "--cvar-frontier", "free": "--no-bootstrap-truncation"}
-
-    def add(name: str, task: str, goal: float | str, steps: str, limits: tuple[float, ...] = ()) -> None:
-        risk = without_limit[goal] if isinstance(goal, str) else f"--cvar-limit {goal}"
-        judged = limits if isinstance(goal, str) else (goal,)
-        cases[f"{name} {goal}"] = f"{task} --total-timesteps {steps} {risk}", judged
-
-    venture, betting = (f"{ours(name)} --cvar-alpha 0.2 {RISK}" for name in ("Venture", "Betting"))
-    add("Venture", venture, "frontier", "1e6", (-9, *LIMITS))
-    scaled = f"{ours('Venture', scale=1000)} --cvar-alpha 0.2 {RISK}"
-    add("Venture scaled", scaled, "frontier", "1e6", tuple(1000 * limit for limit in LIMITS))
-    add("Venture", venture, -6, "3e5")
-    add("Venture", venture, "free", "3e5", (-9,))
-    for limit in FAINT_LIMITS:
-        add("FaintEdge", f"{ours('FaintEdge')} {RISK}", limit, "2e6")
-    add("FaintEdge defaults", f"{ours('FaintEdge')} --gamma 1", FAINT_LIMITS[0], "5e5")
-    for limit in BETTING_LIMITS:
-        add("Betting", betting, limit, "2e6")
-    add("Betting", betting, "frontier", "1e6", (-99, 99))
-    add("Cliff", f"{CLIFF} --cvar-alpha 0.1 {RISK}", -140, "1e6")
-    for limit, steps in (-12, "5e5"), (-8, "1e6"):
-        add("GuardedMaze", f"{ours('GuardedMaze')} {RISK}", limit, steps)
-    suite = jobs({case: flags for case, (flags, _) in cases.items()}, DISTRIBUTIONAL)
-    suite = [job._replace(limits=cases[job.case][1]) for job in suite if job.script == "quantile" or job.seed == 1]
-
-    untuned = [("Newsvendor", 2, ""), ("Newsvendor greedy", 2, "--eval-greedy"), ("Machine", MACHINE_LIMIT, "")]
-    for name, limit, more in untuned:
-        flags = f"{ours(name.split()[0])} {RISK} --total-timesteps 5e5 --cvar-limit {limit} {more}"
-        suite += [job._replace(limits=(limit,)) for job in jobs({f"{name} {limit}": flags}, ("quantile",))]
-    faint = f"{ours('FaintEdge')} {RISK} --total-timesteps 2e6 --cvar-frontier"
-    suite += jobs({"FaintEdge frontier": faint}, ("quantile",), seeds=1)
-    held_out = """--eval-env-kwargs '{"first_year": 2014, "last_year": 2018}' --eval-every 50000 --eval-episodes 2000"""
-    prices = f"{ours('Prices')} {RISK} --total-timesteps 1e6 --cvar-limit -5 {held_out}"
-    return suite + [job._replace(limits=(-5,)) for job in jobs({"Prices -5": prices}, ("quantile",))]
+    """No flags but the task's. A case is a task, then its limit or `frontier`."""
+    frontier = f"{ours('Venture')} --gamma 1 --cvar-alpha 0.2 --total-timesteps 1e6 --cvar-frontier"
+    suite = [job._replace(limits=LIMITS) for job in jobs({"Venture frontier": frontier}, DISTRIBUTIONAL)]
+    for name, (alpha, steps, limits) in RISKS.items():
+        task = f"{CLIFF if name == 'CliffWalking' else ours(name)} --gamma 1 --cvar-alpha {alpha}"
+        for limit in limits:
+            case = {f"{name} {limit}": f"{task} --total-timesteps {steps} --cvar-limit {limit}"}
+            suite += [job._replace(limits=(limit,)) for job in jobs(case, DISTRIBUTIONAL)]
+    return [job for job in suite if job.script == "quantile" or job.seed == 1]
 
 
 ABLATION_TASKS = {
@@ -204,13 +200,7 @@ def ablations() -> list[Job]:
     return jobs({f"{task} {name}": f"{flags} {more}" for (task, flags), (name, more) in pairs}, ("quantile",), seeds=10)
 
 
-CLASSIC = "--core none --total-timesteps 5e5 --learning-rate 2e-3 --ent-coef 0.003"
-MUJOCO = (
-    "--core none --total-timesteps 1e6 --num-envs 16 --num-steps 128 --num-minibatches 8 --update-epochs 6 "
-    "--gamma 0.995 --gae-lambda 0.97 --ent-coef 0.01 --vf-coef 2 --initial-std 0.5 --eval-episodes 4"
-)
-
-
+MUJOCO = ("HalfCheetah", "Hopper", "Walker2d")
 GAMES = ("Breakout", "Asterix", "SpaceInvaders")
 MINATAR = "--core none --total-timesteps 2e6 --hidden-size 128 --ent-coef 0.01 --gae-lambda 0.9 --eval-episodes 100"
 MINIGRID = (
@@ -246,12 +236,11 @@ SUITES: dict[str, list[Job]] = {
     "tails": tails(),
     "memory": memory(),
     "popgym": popgym(),
+    "attention": attention(),
     "cvar": cvar(),
     "pixels": pixels(),
     "ablations": ablations(),
     "zoo": zoo(),
-    "classic": jobs({env: f"--env-id {env}-v1 {CLASSIC}" for env in ("CartPole", "Acrobot")}, DISTRIBUTIONAL),
-    "mujoco": jobs(
-        {env: f"--env-id {env}-v5 {MUJOCO}" for env in ("HalfCheetah", "Hopper", "Walker2d")}, DISTRIBUTIONAL
-    ),
+    "classic": jobs({x: f"--env-id {x}-v1 --total-timesteps 5e5" for x in ("CartPole", "Acrobot")}, DISTRIBUTIONAL),
+    "mujoco": jobs({x: f"--env-id {x}-v5 --total-timesteps 1e6 --eval-episodes 1" for x in MUJOCO}, ("quantile",)),
 }

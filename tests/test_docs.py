@@ -37,17 +37,19 @@ def executed(block):
 def test_every_command_runs(page, monkeypatch):
     """Scripts get one small rollout, and suites a dry run. The timing benchmarks need the peer, and only must exist."""
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    if page.name == "risky-task.md":
+        Path("my_task.py").write_text(blocks(page.read_text(), "python")[0])
+        monkeypatch.syspath_prepend(Path.cwd())
     for first, *flags in commands(page):
         if first in SCRIPTS:
-            flags = [flag.replace("Hopper-v5", "Pendulum-v1") for flag in flags]  # MuJoCo is no test dependency
-            flags = [
-                flag.replace("benchmark.envs.grids:MinAtar/Breakout-v1", "Corner-v0") for flag in flags
-            ]  # nor MinAtar
+            flags = [flag.replace("50000", "60") for flag in flags]
             flags = [flag.replace('steps": 2000', 'steps": 9') for flag in flags]
             small = [] if "--eval-only" in flags else ["--total-timesteps", 1, "--num-envs", 2, "--eval-episodes", 1]
             assert command_line(SCRIPTS[first], *flags, *small) == 0
-        elif first == "docs/minimal.py":
-            assert tyro.cli(load_module(ROOT / first).Args, args=flags)
+        elif first.startswith("minimal/"):
+            short = load_module(ROOT / first)
+            small = ["--total-timesteps", "1", "--num-envs", "2", "--num-steps", "8", "--eval-episodes", "1"]
+            assert short.train(tyro.cli(short.Args, args=[*flags, *small]))["eval"]
         elif flags[0] == "distppo_tools":
             assert command_line(tools, *flags[1:], *["--episodes", 2] * (flags[1] == "report")) == 0
         elif flags[0] == "benchmark.run":
@@ -60,12 +62,18 @@ def test_every_command_runs(page, monkeypatch):
         assert -2000 < exported["total"] < 0
 
 
-def test_the_python_examples_run(capsys):
-    names = {}
-    for block in blocks((ROOT / "docs/environments.md").read_text(), "python"):
-        exec(block, names)
+def test_the_python_example_runs():
+    names = executed(*blocks((ROOT / "docs/environments.md").read_text(), "python"))
     assert names["summary"]["eval"]["lengths"] == [20] * 32
     assert names["truncated"] and names["outlook"].cvar(0.05) < names["outlook"].mean()
+
+
+def test_the_readme_quotes_the_short_script_and_the_walkthrough_maps_all_of_them():
+    (quoted,) = blocks(PAGES[0].read_text(), "python")
+    assert all(line.split("  #")[0] in (ROOT / "minimal/quantile.py").read_text() for line in quoted.splitlines())
+    sources = "".join(path.read_text() for path in ROOT.glob("minimal/*.py"))
+    names = set(re.findall(r"^(?:def|class) (\w+)", sources, re.MULTILINE)) - {"Args"}
+    assert all(f"`{name}`" in (ROOT / "docs/walkthrough.md").read_text().split("| short |")[1] for name in names)
 
 
 def test_the_report_rebuilds_every_table_and_plot(tmp_path):

@@ -5,24 +5,32 @@ from pathlib import Path
 
 import tyro
 
-from benchmark.report import learning, memory, plots, risk, tails, timing
+from benchmark.report import learning, memory, pitfalls, plots, risk, tails, timing
 from benchmark.results import ROOT
 
-BLOCK = re.compile(r"(<!-- report: (\w+)\.(\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-MODULES = {"learning": learning, "memory": memory, "risk": risk, "tails": tails, "timing": timing}
+BLOCK = re.compile(r"(<!-- report: (\w+)\.([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+MODULES = {module.__name__.split(".")[-1]: module for module in (learning, memory, pitfalls, risk, tails, timing)}
+
+
+def content(module: str, call: str) -> str:
+    """A block named `timing.speed` gets what benchmark.report.timing.speed() returns. Further words are arguments."""
+    function, *arguments = call.split()
+    return getattr(MODULES[module], function)(*arguments)
 
 
 def fill(page: str) -> str:
-    """A block named `timing.speed` gets what benchmark.report.timing.speed() returns."""
-    return BLOCK.sub(lambda block: f"{block[1]}{getattr(MODULES[block[2]], block[3])()}\n{block[4]}", page)
+    return BLOCK.sub(lambda block: f"{block[1]}{content(block[2], block[3])}\n{block[4]}", page)
 
 
-def main(root: Path = ROOT) -> None:
+def main(root: Path = ROOT, table: str | None = None) -> None:
     """Rebuild the tables and plots.
 
     Args:
         root: the folder that holds README.md and docs/
+        table: only print this one, such as tails.means, from the results of its suite
     """
+    if table:
+        return print(content(*table.split(".")))
     for path in [root / "README.md", *sorted(root.glob("docs/*.md"))]:
         path.write_text(fill(path.read_text(encoding="utf-8")), encoding="utf-8")
     plots.draw_all(root / "docs" / "plots")

@@ -1,125 +1,54 @@
 """Tables of what the scripts learn on standard tasks."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from statistics import mean
+from statistics import mean, median
 
 import numpy as np
 from numpy import ndarray as Array
 from scipy import stats
 
-from benchmark.report.markdown import commands, each, interval, table, values
-from benchmark.results import RESULTS, read_suite
-from benchmark.suites import (
-    ABLATION_TASKS,
-    CLIP_MODES,
-    DEFAULT_CLIP_MODE,
-    DISTRIBUTIONAL,
-    GAMES,
-    SUITES,
-    VARIANTS,
-    results,
-)
+from benchmark import basket
+from benchmark.report.markdown import commands, each, table, values
+from benchmark.results import RESULTS, SCRIPTS, read_suite
+from benchmark.suites import ABLATION_TASKS, CONTROL, GAMES, VARIANTS
 
-# Suite, steps, and CleanRL's published training return.
-PUBLISHED = {
-    "CartPole": ("classic", 500_000, 490.0),
-    "Acrobot": ("classic", 500_000, -86.4),
-    "HalfCheetah": ("mujoco", 1_000_000, 1443),
-    "Hopper": ("mujoco", 1_000_000, 2383),
-    "Walker2d": ("mujoco", 1_000_000, 2288),
-}
+PUBLISHED = {"HalfCheetah": 1443, "Hopper": 2383, "Walker2d": 2288}  # CleanRL's training return after 1M steps
 
 
-def solved(script: str) -> str:
-    returns = values("basics", "CartPole", script)
-    return f"{sum(x >= 475 for x in returns)} of {len(returns)}"
-
-
-def seconds(script: str) -> float:
-    return float(np.median(values("basics", "CartPole", script, "train_seconds")))
+def short(env_id: str) -> str:
+    return env_id.split(":")[-1].removeprefix("popgym-").rsplit("-", 1)[0]
 
 
 def headline() -> str:
-    returns = values("basics", "CartPole", "quantile")
+    returns = values("basics", "CartPole-v1", "quantile")
+    seconds = median(values("basics", "CartPole-v1", "quantile", "train_seconds"))
+    above = sum(mean(values("mujoco", env, "quantile", "train_return")) > theirs for env, theirs in PUBLISHED.items())
     return (
-        f"- The first command evaluates at 475 or more on CartPole-v1 for {sum(x >= 475 for x in returns)} of "
-        f"{len(returns)} seeds, after about {seconds('quantile'):.0f} s on one CPU core."
+        f"- With default flags, CartPole ends at 475 or more on {sum(x >= 475 for x in returns)} of {len(returns)} "
+        f"seeds, in about {seconds:.0f} s on one core. On {above} of {len(PUBLISHED)} MuJoCo tasks, the mean of three "
+        "seeds is above CleanRL's published return."
     )
-
-
-def span(case: str, key: str, digits: int) -> Callable[[str], str]:
-    """The lowest and highest value over seeds."""
-
-    def cell(script: str) -> str:
-        found = values("basics", case, script, key)
-        return f"{min(found):.{digits}f} to {max(found):.{digits}f}"
-
-    return cell
-
-
-def average(case: str) -> Callable[[str], str]:
-    return lambda script: interval(values("basics", case, script), 1)
 
 
 def basics() -> str:
-    rows = [
-        ("CartPole-v1: seeds at 475 or more", solved),
-        ("CartPole-v1: return", span("CartPole", "mean", 0)),
-        ("CartPole-v1: predicted return (exact: 99.3)", span("CartPole", "predicted_mean", 1)),
-        ("CartPole-v1: predicted std (exact: 0)", span("CartPole", "predicted_std", 1)),
-        ("Acrobot-v1: return after 300,000 steps", average("Acrobot")),
-        ("Pendulum-v1: return after 300,000 steps", average("Pendulum")),
-        ("Noise: predicted std (exact: 6.32)", span("Noise", "predicted_std", 2)),
-        ("Noise: predicted CVaR at 0.1 (exact: -11.1)", span("Noise", "predicted_cvar", 2)),
-        ("Endless: predicted value (exact: 10)", span("Endless", "predicted_mean", 2)),
-    ]
-    return table(["", *DISTRIBUTIONAL], [(name, *map(cell, DISTRIBUTIONAL)) for name, cell in rows])
-
-
-def clip_modes() -> str:
-    def cell(mode: str, script: str) -> str:
-        return each(values("basics", "CartPole" if mode == DEFAULT_CLIP_MODE[script] else mode, script)[:3])
-
-    rows = [(f"`{mode}`", *(cell(mode, script) for script in DISTRIBUTIONAL)) for mode in CLIP_MODES]
-    return table(["`--vf-clip-mode`", *DISTRIBUTIONAL], rows)
-
-
-def reward_scale() -> str:
-    def cells(scale: float, script: str) -> tuple[str, str]:
-        returns, clipped = (values("basics", f"{scale:g}", script, key) for key in ("mean", "train/vf_clip_fraction"))
-        return each([x / scale for x in returns]), each(clipped, 3)
-
-    header = [f"{script}: {what}" for script in DISTRIBUTIONAL for what in ("return / scale", "clip fraction")]
-    scales = defaultdict(list)  # those with the same figures share a row
-    for scale in (1e-6, 1, 1e6):
-        scales[tuple(cell for script in DISTRIBUTIONAL for cell in cells(scale, script))].append(f"{scale:g}")
-    return table(["rewards times", *header], [(", ".join(names), *row) for row, names in scales.items()])
-
-
-def published() -> str:
-    rows = []
-    for env, (suite, steps, theirs) in PUBLISHED.items():
-        cells = [interval(values(suite, env, s, "train_return"), int(suite == "classic")) for s in DISTRIBUTIONAL]
-        rows.append((env, f"{steps:,}", f"{theirs:,}", *cells))
-    return table(["environment", "steps", "CleanRL PPO", *DISTRIBUTIONAL], rows)
-
-
-def published_headline() -> str:
-    def above(script: str) -> int:
-        return sum(
-            mean(values(suite, env, script, "train_return")) > theirs for env, (suite, _, theirs) in PUBLISHED.items()
-        )
-
+    cartpole = values("basics", "CartPole-v1", "quantile")
+    rows = [("CartPole", "0.2M", f"{min(cartpole):.0f} to {max(cartpole):.0f} on {len(cartpole)} seeds")]
+    for env_id, steps in CONTROL.items():
+        found = values("basics", env_id, "quantile")
+        rows.append((short(env_id), f"{float(steps) / 1e6:g}M", each(found, 2 if abs(mean(found)) < 10 else 0)))
+    for env, theirs in PUBLISHED.items():
+        rows.append((env, "1M", f"{each(values('mujoco', env, 'quantile', 'train_return'))} (CleanRL: {theirs})"))
+    main_job = ", ".join(f"{each(values('basics', 'main', script))} ({script})" for script in SCRIPTS)
     return (
-        f"- The mean of three seeds is above CleanRL's published PPO return on {above('quantile')} of these "
-        f"{len(PUBLISHED)} tasks with quantile critics, and on {above('categorical')} with categorical ones. "
-        "That is with `--core none` and tuned flags, and [versions differ](docs/results.md#beside-cleanrl)."
+        table(["task", "steps", "return of each seed"], rows) + f"\n\nWith `--clip-range-vf 0.2`, CartPole: {main_job}."
     )
 
 
-def published_commands() -> str:
-    return commands("classic", "Acrobot") + "\n" + commands("mujoco", "Hopper")
+def judged() -> str:
+    found = {label: basket.returns(label, basket.JUDGING) for label in ("defaults", "c29340b")}
+    rows = [[short(task), *(f"{x[i].mean():.3g}" for x in found.values())] for i, task in enumerate(basket.JUDGING)]
+    scores = ("{:.2f} ({:.2f} to {:.2f})".format(*basket.score(x, basket.JUDGING)) for x in found.values())
+    return table(["", "defaults", "defaults of c29340b"], [*rows, ["score", *scores]])
 
 
 def interquartile_mean(scores: Array, axis: int = -1) -> Array:
@@ -155,28 +84,6 @@ def ablations() -> str:
             rows[name].append("{} ({} to {})".format(*(each([x], digits) for x in figures[:3])))
         rows["smallest gain that would show"].append(each([2.8 * max(found[name][3] for name in effects)], digits))
     return table(["", *ABLATION_TASKS], [(name, *cells) for name, cells in rows.items()])
-
-
-def pessimism() -> str:
-    def gap(suite: str, case: str) -> str:
-        return interval([run["predicted_mean"] - run["discounted_mean"] for run in results(suite, case, "quantile")], 1)
-
-    rows = [[f"{env}, trained", "", gap("basics", env)] for env in ("CartPole", "Acrobot")]
-    rows += [[f"{t}, ablation", *(gap("ablations", f"{t} {v}") for v in ("single", "twin"))] for t in ABLATION_TASKS]
-    return table(["predicted minus realised", "single", "twin"], rows)
-
-
-def inverted_pendulum() -> str:
-    cases = {"sampled actions": "InvertedPendulum", "`--eval-greedy`": "InvertedPendulum greedy"}
-    scripts = ("quantile", "modes")
-    rows = [(name, *(each(values("basics", case, script)) for script in scripts)) for name, case in cases.items()]
-    return table(["return, out of 1,000", *scripts], rows)
-
-
-def zoo() -> str:
-    runs = [job.result(RESULTS / "zoo") for job in SUITES["zoo"]]
-    clean = sum(run is not None and not run["skipped_minibatches"] for run in runs)
-    return f"{clean} of these {len(runs)} short runs train and evaluate without a skipped minibatch."
 
 
 def minatar() -> str:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from benchmark.results import RESULTS, read_suite
 from benchmark.suites import SUITES, results
 from distppo_tools.plots import half_width
 
@@ -14,10 +13,6 @@ NOT_RUN = "not run"
 
 def values(suite: str, case: str, script: str, key: str = "mean") -> list[Any]:
     return [result[key] for result in results(suite, case, script)]
-
-
-def scaling(group: str) -> dict[str, dict[str, float]]:
-    return read_suite(RESULTS / "scaling.jsonl")[group]["rows"]
 
 
 def interval(samples: Sequence[float], digits: int = 0) -> str:

@@ -3,59 +3,42 @@
 from pathlib import Path
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmark.report.learning import PUBLISHED
-from benchmark.report.markdown import values
-from benchmark.report.risk import judged
+from benchmark.report.learning import short
+from benchmark.report.risk import CASES, judged
 from benchmark.results import load
-from benchmark.suites import BETTING_LIMITS, DISTRIBUTIONAL, FAINT_LIMITS
-from distppo_tools.plots import draw_frontier, draw_seeds, panels
-
-COLORS = {"quantile": "tab:blue", "categorical": "tab:orange"}
+from distppo_tools.plots import panels
 
 
-def draw_scripts(axes: Axes, suite: str, env: str) -> None:
-    for script in DISTRIBUTIONAL:
-        draw_seeds(axes, values(suite, env, script, "charts/episodic_return"), script, COLORS[script])
-    axes.set_title(env)
-
-
-def labelled(figure: Figure) -> Figure:
-    figure.axes[0].set_ylabel("training return")
-    figure.axes[0].legend(frameon=False, loc="lower right")
+def race() -> Figure:
+    runs = load("race.json")["runs"]
+    figure = Figure((9, 2.9), layout="constrained")
+    axes = figure.add_subplot(xlabel="seconds to the goal; a point for each seed, and an arrow if it did not get there")
+    sides = {"ours": ("our defaults", "tab:blue", -0.2), "peer": ("Stable-Baselines3, tuned", "tab:orange", 0.2)}
+    for side, (label, color, offset) in sides.items():
+        seconds = np.array([[pair[side]["seconds"] for pair in pairs] for pairs in runs.values()])
+        solved = np.array([[pair[side]["solved"] for pair in pairs] for pairs in runs.values()], bool)
+        places = np.arange(len(runs)) + offset
+        axes.barh(places, np.median(seconds, 1), 0.36, color=color, alpha=0.6, label=label)
+        for marker, chosen in ("o", solved), (">", ~solved):
+            axes.scatter(seconds[chosen], places[chosen.nonzero()[0]], 16, "black", marker=marker)
+    axes.set_yticks(range(len(runs)), map(short, runs))
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(frameon=False, loc="outside upper center", ncols=2)
     return figure
 
 
-def curves() -> Figure:
-    figure = panels(3, 3.4)
-    for axes, env in zip(figure.axes, ("CartPole", "Acrobot", "Pendulum"), strict=True):
-        draw_scripts(axes, "basics", env)
-    return labelled(figure)
-
-
-def published() -> Figure:
-    figure = panels(len(PUBLISHED), 2.5)
-    for axes, (env, (suite, _, theirs)) in zip(figure.axes, PUBLISHED.items(), strict=True):
-        draw_scripts(axes, suite, env)
-        axes.axhline(theirs, color="black", linestyle=":", label="CleanRL, final")
-    return labelled(figure)
-
-
 def frontier() -> Figure:
+    """From episodes that had no part in choosing a policy."""
     figure = panels(3, 3.8)
     for axes, task in zip(figure.axes, ("Venture", "FaintEdge", "Betting"), strict=True):
-        axes.plot(*np.array(load("optima.json")["frontiers"][task]).T, color="black", label="exact")
-        for script in DISTRIBUTIONAL:
-            for index, rows in enumerate(values("cvar", f"{task} frontier", script, "frontier")):
-                draw_frontier(axes, rows, None if index else f"{script}, frontier run", COLORS[script])
-        limits = {"FaintEdge": FAINT_LIMITS, "Betting": BETTING_LIMITS}.get(task, ())
-        if runs := [run for c in limits for script in DISTRIBUTIONAL for run in judged(f"{task} {c}", script, c)]:
-            points = np.array([(run["cvar"], run["mean"]) for run in runs]).T
-            axes.scatter(*points, marker="x", color="tab:green", zorder=3, label="runs with one limit")
+        axes.plot(*np.array(load("optima.json")["frontiers"][task]).T, color="black", label="exact frontier")
+        runs = [run for case, name, limit in CASES if name == task for run in judged(case, limit)]
+        axes.scatter([run["cvar"] for run in runs], [run["mean"] for run in runs], label="learned, on fresh episodes")
         axes.set(title=task, xlabel="CVaR", ylabel="mean return")
-    figure.legend(*figure.axes[-1].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=4)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=2)
     return figure
 
 
@@ -66,7 +49,7 @@ def update() -> Figure:
     axes.set_axis_off()
     phases = {
         "1. Play": "inputs [T, N, 6]\nactions, rewards [T, N]\nlog_probs [T, N]\nfeatures [T, N, H]",
-        "2. make_batch": "old_quantiles [T, N, C, K]\nadvantages [T, N]\ntargets [T, N, P]\nPopArt moves the scale",
+        "2. make_batch": "old_predictions [T, N, C, K]\nadvantages [T, N]\ntargets [T, N, P]\nPopArt moves the scale",
         "3. update": "16 minibatches [T, N / 4]\nreplay the LSTM\npolicy and critic losses\none Adam step each",
     }
     for x, (title, text) in zip((1.5, 5, 8.5), phases.items(), strict=True):
@@ -83,5 +66,5 @@ def update() -> Figure:
 
 def draw_all(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for draw in (curves, published, frontier, update):
+    for draw in (race, frontier, update):
         draw().savefig(folder / f"{draw.__name__}.png", dpi=110, metadata={"Software": None})

@@ -1,0 +1,100 @@
+"""One setting on twelve quick tasks: python -m benchmark.basket
+
+Tune on two thirds of them, with --tuning. The others judge, and must have no part in any choice.
+"""
+
+import io
+import tempfile
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import tyro
+from numpy import ndarray as Array
+from scipy import stats
+
+from benchmark.results import RESULTS, ROOT, add_to_suite, code_hash, read_suite
+from distppo_tools.runs import script_for
+
+
+class Task(NamedTuple):
+    steps: int
+    random: float  # about what a random policy earns, which scores 0
+    good: float  # what scores 1
+
+
+TUNING = {
+    "CartPole-v1": Task(50_000, 22, 500),
+    "Acrobot-v1": Task(50_000, -500, -80),
+    "LunarLander-v3": Task(150_000, -180, 250),
+    "Hopper-v5": Task(150_000, 15, 1500),
+    "HalfCheetah-v5": Task(150_000, -280, 1500),
+    "InvertedPendulum-v5": Task(50_000, 6, 1000),
+    "Taxi-v4": Task(80_000, -200, 8),
+    "popgym:popgym-RepeatPreviousEasy-v0": Task(80_000, -0.5, 1),
+}
+JUDGING = {
+    "benchmark.envs.grids:MinAtar/Breakout-v1": Task(60_000, 0.4, 10),
+    "InvertedDoublePendulum-v5": Task(60_000, 50, 9350),
+    "FrozenLake-v1": Task(60_000, 0.015, 0.74),
+    "popgym:popgym-NoisyPositionOnlyCartPoleEasy-v0": Task(60_000, 0.11, 1),
+}
+
+
+def returns(label: str, tasks: dict[str, Task], results: Path = RESULTS) -> Array:
+    """[tasks, seeds]"""
+    runs = read_suite(results / "basket.jsonl").values()
+    return np.array([[run["mean"] for run in runs if (run["label"], run["task"]) == (label, task)] for task in tasks])
+
+
+def score(found: Array, tasks: dict[str, Task]) -> tuple[float, float, float]:
+    """The interquartile mean of the normalised returns, and its 95% interval from a bootstrap within each task.
+
+    Agarwal et al. 2021, arxiv.org/abs/2108.13264.
+    """
+    _, random, good = np.array(list(tasks.values())).T[..., None]
+    scores = (found - random) / (good - random)
+    picks = np.random.default_rng(0).integers(scores.shape[1], size=(10_000, *scores.shape))
+    drawn = np.take_along_axis(scores[None], picks, -1).reshape(10_000, -1)
+    low, high = np.quantile(stats.trim_mean(drawn, 0.25, axis=1), [0.025, 0.975])
+    return float(stats.trim_mean(scores.ravel(), 0.25)), low, high
+
+
+def main(
+    script: Path = ROOT / "distppo_quantile.py",
+    label: str = "defaults",
+    tuning: bool = False,
+    seeds: int = 5,
+    results: Path = RESULTS,
+) -> None:
+    """Score a script's defaults. Runs that this code has finished under this label are skipped.
+
+    Args:
+        script: a long script, or a changed or earlier copy of one; it is executed
+        label: its name in basket.jsonl
+        tuning: run the tasks for tuning, and not those that judge
+        seeds: runs of each task
+        results: where basket.jsonl goes
+    """
+    module = script_for(Path(), script)
+    origin = {"label": label, "script_hash": code_hash(script.read_text("utf-8"))}
+    tasks = TUNING if tuning else JUDGING
+    for seed in range(1, seeds + 1):
+        for env_id, task in tasks.items():
+            run = origin | {"name": f"{label} {env_id} {seed}", "task": env_id}
+            if not run.items() <= read_suite(results / "basket.jsonl").get(run["name"], {}).items():
+                settings = dict(env_id=env_id, total_timesteps=task.steps, seed=seed, eval_episodes=64, device="cpu")
+                with (
+                    tempfile.TemporaryDirectory() as folder,
+                    redirect_stdout(io.StringIO()) as out,
+                    redirect_stderr(out),
+                ):
+                    mean = module.train(module.Args(**settings, run_dir=folder))["eval"]["mean"]
+                add_to_suite(results / "basket.jsonl", run | {"mean": mean})
+                print(run["name"], mean, flush=True)
+    print("score {:.2f} ({:.2f} to {:.2f})".format(*score(returns(label, tasks, results), tasks)))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
