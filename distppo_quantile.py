@@ -1239,7 +1239,8 @@ def risk_inputs(player: Player, xp: ModuleType = np) -> list[Array]:
     if player.attitudes.shape[1]:
         lead = (player.so_far - player.attitudes[:, 0]) / unit / discount.clip(min=1e-9)
         # Finest where the lead is near zero, and as high as the episode is averse: at k = 0, v does not matter.
-        seen = bumps(xp.asinh(16 * lead), xp) ** 0.25 * xp.log1p(player.attitudes[:, 1:2]) / 3
+        seen = bumps(xp.asinh(16 * lead), xp).clip(min=1e-24) ** 0.25  # subnormal floats would cost a sixth of a run
+        seen = seen * xp.log1p(player.attitudes[:, 1:2]) / 3
     else:  # one attitude, which the network need not see
         seen = bumps(player.so_far / unit, xp)
     # Without a clock, the critics would read one from the return so far, and take a loss for time well spent.
@@ -3126,18 +3127,18 @@ def check_training(agent: Agent) -> None:
 
 def new_agent(args: Args) -> Agent:
     """Check all that can be checked before training starts, seed, and build the agent."""
-    given = args
     args = changed(args)  # in case a field was assigned later
+    kept = {}
     if source := args.run_dir if args.resume or args.eval_only else args.init_from:
-        for name, value in read_checkpoint(source)["defaults"].items():
-            shapes_network = name in (*NETWORK_SETTINGS, "encoder", "action_masks")
-            if not is_given(args, name) and (shapes_network or source != args.init_from):
-                setattr(args, name, value)
+        kept = {name: x for name, x in read_checkpoint(source)["defaults"].items() if not is_given(args, name)}
+        if source == args.init_from:  # a new run keeps only what shapes the network
+            kept = {name: x for name, x in kept.items() if name in (*NETWORK_SETTINGS, "encoder", "action_masks")}
+    vars(args).update(kept)
     torch.set_num_threads(args.threads)
     seed_everything(args.seed)
     agent, ignored = build_agent(args)
     for name, (idle, reason) in idle_settings(args, isinstance(agent.actions, DiscreteActions)).items():
-        if idle and is_given(given, name):
+        if idle and (name in args.typed if args.resume else is_given(args, name) and name not in kept):
             say(f"warning: {flag(name)} has no effect {reason}")
     if ignored:
         say(f"note: ignoring the text in observation key {', '.join(map(repr, ignored))}")
