@@ -1469,7 +1469,7 @@ class Survey:
     attitudes: Sequence[list[float]] = ()
     shares: Sequence[float] = ()
     returns: Sequence[list[float]] = ()
-    wariness: float = 0  # of attitudes with fewer episodes than others: among many brief trials, one is lucky
+    wariness: float = 0  # of attitudes with a small share of the episodes: among many trials, one is lucky
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
         if not self.attitudes:
@@ -1495,7 +1495,7 @@ class Survey:
         means, floors, _, errors = self.estimates(alpha)
         limit = -math.inf if limit is None else limit
         counts = np.array([[len(returns)] for returns in self.returns])
-        sure = floors - errors * np.sqrt(SURE**2 + self.wariness * np.log(counts.max() / counts))
+        sure = floors - errors * np.sqrt(SURE**2 + self.wariness * np.log(counts.sum() / counts))
         shares = best_mix(means, sure, limit)
         if sure.max() < limit <= floors.max():  # never one that was seen to miss, while another was seen to meet it
             shares = np.eye(len(means))[np.where(floors >= limit, sure, -np.inf).max(1).argmax()]

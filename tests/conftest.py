@@ -1,7 +1,19 @@
 import gymnasium as gym
 import pytest
 import torch
-from support import ALL, DISTRIBUTIONAL, short_name
+from support import ALL, DISTRIBUTIONAL, quantile, short_name
+
+PLUMBING = "environments evaluation experiments faults hosts pixels_and_masks processes seams spaces wild_envs"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The other long scripts' plumbing is a checked copy of the quantile script's. `-m copies` tests it again."""
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        script = given.get("script", given.get("distributional", quantile))
+        if item.path.stem.removeprefix("test_") in PLUMBING.split() and script is not quantile:
+            item.add_marker("copies")
 
 
 @pytest.fixture(params=ALL, ids=short_name)
