@@ -1438,6 +1438,10 @@ class Survey:
         counts = np.array([[len(returns)] for returns in self.returns])
         sure = floors - errors * np.sqrt(SURE**2 + self.wariness * np.log(counts.sum() / counts))
         shares = best_mix(means, sure, limit)
+        # The verdict has an error of its own, from twice these episodes. A rare bold attitude makes that the larger.
+        variances = shares @ (errors**2 * counts + (floors - shares @ floors) ** 2)
+        room = self.wariness * math.sqrt(variances[(shares @ sure).argmax()] / (2 * counts.sum()))
+        shares = best_mix(means, sure, limit + room)
         if sure.max() < limit <= floors.max():  # never one that was seen to miss, while another was seen to meet it
             shares = np.eye(len(means))[np.where(floors >= limit, sure, -np.inf).max(1).argmax()]
         self.shares = shares.tolist()

@@ -66,13 +66,15 @@ CONTROL = {
     "LunarLander-v3": "5e5",
     "Taxi-v4": "2e5",
     "popgym:popgym-RepeatPreviousEasy-v0": "2e5",
-    "InvertedPendulum-v5": "2e5",
+    "InvertedPendulum-v5": "1e5",
 }
 
 
 def basics() -> list[Job]:
     """No flags but the task's; and the main job in each script."""
-    suite = jobs({"CartPole-v1": ""}, ("quantile",), seeds=20) + jobs({"main": MAIN}, tuple(SCRIPTS), seeds=1)
+    suite = jobs({"CartPole-v1": "--total-timesteps 1e5"}, ("quantile",), seeds=20) + jobs(
+        {"main": MAIN}, tuple(SCRIPTS), seeds=1
+    )
     for env_id, steps in CONTROL.items():
         flags = f"--env-id {env_id} --total-timesteps {steps}"
         suite += jobs({env_id: flags}, ("quantile",), seeds=3 if env_id.endswith("v5") else 5)
@@ -162,7 +164,7 @@ RISKS: dict[str, tuple[float, str, tuple[float, ...]]] = {
     "FaintEdge": (0.05, "2e6", FAINT_LIMITS),
     "Betting": (0.2, "2e6", BETTING_LIMITS),
     "Machine": (0.05, "1e6", (MACHINE_LIMIT,)),
-    "CliffWalking": (0.1, "6e5", (-140,)),
+    "CliffWalking": (0.1, "1.5e6", (-140,)),
     "Newsvendor": (0.05, "1e6", (2,)),
     "Hedge": (0.05, "4e5", (-1,)),
     "Portfolio": (0.05, "4e5", (-3,)),

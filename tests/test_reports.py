@@ -153,3 +153,13 @@ def test_a_miss_comes_with_its_cause(distributional, act, surveyed, multiplier, 
     constraint.multiplier = multiplier
     distributional.explain_miss(agent, constraint, {"cvar_limit_met": False, "returns": [0] * 8})
     assert f"Cause: {cause}" in capsys.readouterr().err
+
+
+def test_a_choice_leaves_room_for_the_verdicts_error_too(distributional):
+    """A bold share p has the CVaR 1 - 11 p. The survey knows that exactly, but a verdict must draw the bold episodes."""
+    returns = [[1.0] * 10_000, [3.0] * 9000 + [-10.0] * 1000]
+    survey = distributional.Survey([[0, 9], [0, 0]], returns=returns, wariness=2)
+    survey.choose(0.89, 0.1)  # which p = 0.01 just meets
+    bold = survey.shares[1]
+    verdict_error = 110 * np.sqrt(0.1 * bold / 40_000)
+    assert 2 < (0.11 - 11 * bold) / verdict_error < 4
