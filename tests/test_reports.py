@@ -25,7 +25,7 @@ def test_a_brief_lucky_trial_needs_more_room_than_a_long_one(distributional):
     cvar, stderr = distributional.sample_cvar(brief, 0.1)
     for others, chosen in (300, True), (30_000, False):
         survey = distributional.Survey([[0, 1], [0, 9]], returns=[brief.tolist(), [0.0] * others], wariness=2)
-        survey.choose(cvar - 3 * stderr, 0.1)
+        survey.choose(cvar - 3.55 * stderr, 0.1)  # the margins are 3.3 and 3.8
         assert (survey.shares[0] == 1) == chosen
 
 
