@@ -1,18 +1,22 @@
 import gymnasium as gym
 import pytest
 import torch
-from support import ALL, DISTRIBUTIONAL, quantile, short_name
+from support import ALL, DISTRIBUTIONAL, categorical, quantile, short_name
 
 PLUMBING = "environments evaluation experiments faults hosts pixels_and_masks processes seams spaces wild_envs"
+SHARED = "advantages cvar frontier non_finite reports rollout settings"  # by the two distributional scripts
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The other long scripts' plumbing is a checked copy of the quantile script's. `-m copies` tests it again."""
+    """Much of the other long scripts is a checked copy of the quantile script. `-m copies` tests that again."""
     for item in items:
         given = item.callspec.params if hasattr(item, "callspec") else {}
         script = given.get("script", given.get("distributional", quantile))
-        if item.path.stem.removeprefix("test_") in PLUMBING.split() and script is not quantile:
+        topic = item.path.stem.removeprefix("test_")
+        if (topic in PLUMBING.split() and script is not quantile) or (
+            topic in SHARED.split() and script is categorical
+        ):
             item.add_marker("copies")
 
 

@@ -133,9 +133,11 @@ def test_the_tracker_gets_the_final_evaluation_and_the_outcome(fails, monkeypatc
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    codes, finish = [], wandb.Run._finish
+    codes, finish = [], wandb.sdk.wandb_run.Run._finish
     monkeypatch.setattr(
-        wandb.Run, "_finish", lambda run, exit_code=None: codes.append(exit_code) or finish(run, exit_code)
+        wandb.sdk.wandb_run.Run,
+        "_finish",
+        lambda run, exit_code=None: codes.append(exit_code) or finish(run, exit_code),
     )
     quirk = {"quirk": "nan_reward" if fails else None}
     assert (

@@ -168,5 +168,5 @@ def test_the_short_limit_has_the_long_ones_inputs_and_advantages():
     mine = cvar.Agent(args, quantile.make_env(agent.args))
     mine.return_stats.update(torch.tensor([-2.0, 2]))
     shown = cvar.risk_inputs(mine, standing[1], torch.ones(4))
-    np.testing.assert_allclose(shown, rollout.inputs[1, :, -27:], atol=1e-6)
+    np.testing.assert_allclose(shown, rollout.inputs[1, :, -27:], atol=2e-6)  # the long one has a floor there
     assert cvar.sample_cvar(plain.ravel(), 0.3)[0] == pytest.approx(quantile.sample_cvar(plain.ravel(), 0.3)[0])
