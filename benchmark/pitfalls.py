@@ -4,7 +4,6 @@ A wrong form is a patch on a short script. docs/pitfalls.md tells what the figur
 """
 
 import io
-import math
 import sys
 import tempfile
 from collections import defaultdict
@@ -22,7 +21,7 @@ from torch import Tensor
 from benchmark.results import ROOT, add_to_suite, code_hash
 
 Patch = tuple[str, str]  # the right text, which occurs once in the script, and what takes its place
-Figures = dict[str, float]
+Figures = dict[str, Any]
 
 
 class Pitfall(NamedTuple):
@@ -188,7 +187,7 @@ def measure(pitfall: Pitfall, wrong: bool, seed: int, **changes: Any) -> Figures
         except RuntimeError:
             if all(weight.isfinite().all() for weight in seen["agent"][0].parameters()):
                 raise
-            figures = {"return": math.nan}
+            figures = {"return": None}
     figures["minibatches with a NaN"] = int((~np.isfinite(seen["losses"])).sum())
     figures |= {place: float(np.mean(seen[place])) for place in (CUT_FIRST, CUT_LAST) if seen[place]}
     return {name: figures[name] for name in pitfall.shown}
@@ -198,7 +197,7 @@ def table(runs: dict[str, list[Figures]]) -> str:
     """A row for each figure, and in a cell one number for each seed."""
 
     def number(x: float | None) -> str:
-        return "crash" if x is None or math.isnan(x) else f"{x:z,.0f}" if abs(x) >= 20 or x == int(x) else f"{x:z.2g}"
+        return "crash" if x is None else f"{x:z,.0f}" if abs(x) >= 20 or x == int(x) else f"{x:z.2g}"
 
     rows = [["", *runs], ["---"] * (1 + len(runs))]
     for name in runs["right"][0]:

@@ -1,6 +1,5 @@
 """Each pitfall of the docs goes the way that they say, also in a shorter run."""
 
-import math
 import re
 
 import pytest
@@ -44,7 +43,7 @@ def test_uniform_advantages_need_their_guard():
 def test_one_non_finite_ratio_ends_an_unguarded_run():
     pitfall = pitfalls.PITFALLS["non-finite-ratio"]
     right, wrong = (pitfalls.measure(pitfall, wrong, 1, total_timesteps=2000, eval_episodes=1) for wrong in (0, 1))
-    assert right["minibatches with a NaN"] == 4 and right["return"] > 0 and math.isnan(wrong["return"])
+    assert right["minibatches with a NaN"] == 4 and right["return"] > 0 and wrong["return"] is None
 
 
 def test_a_time_limit_taken_for_an_ending_lowers_the_value():

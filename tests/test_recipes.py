@@ -98,7 +98,7 @@ def test_a_cost_that_is_separate_from_the_reward():
     page = (ROOT / "docs/risky-task.md").read_text()
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
     settings = dict(env_id="Delivery-v0", env_kwargs={"max_episode_steps": 1}, log_info="cost", core="none", gamma=1.0)
-    settings |= dict(num_envs=256, num_steps=4, total_timesteps=30_000, eval_episodes=2000, learning_rate=0.01)
+    settings |= dict(num_envs=64, num_steps=8, total_timesteps=24_000, eval_episodes=2000, learning_rate=0.01)
     result = train(edited(quantile, *edits(0, [page])), **settings, cvar_alpha=0.1, cvar_limit=-6.0)["eval"]
     assert set(result["discounted_returns"]) == {0, -12}
     assert 0.25 < np.mean(np.array(result["returns"]) != 1) < 0.55

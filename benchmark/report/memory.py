@@ -32,6 +32,7 @@ def attention() -> str:
             PAPER.get(case, ""),
         )
         for case, (_, steps, _) in LOOKUPS.items()
+        if values("attention", case, "modes")
     ]
     example = commands("attention", "AutoencodeEasy", script="modes")
     return table(["task", "steps", "return of each seed", "POPGym's best"], rows) + "\n\n" + example

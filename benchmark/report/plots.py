@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmark.report.learning import short
-from benchmark.report.risk import CASES, judged
+from benchmark.report.risk import judged, measured
 from benchmark.results import load
 from distppo_tools.plots import panels
 
@@ -32,10 +32,11 @@ def race() -> Figure:
 
 def frontier() -> Figure:
     """From episodes that had no part in choosing a policy."""
-    figure = panels(3, 3.8)
-    for axes, task in zip(figure.axes, ("Venture", "FaintEdge", "Betting"), strict=True):
+    tasks = [task for task in ("Venture", "FaintEdge", "Betting") if any(task in case for case in measured())]
+    figure = panels(len(tasks), max(3.8, 7 / len(tasks)))
+    for axes, task in zip(figure.axes, tasks, strict=True):
         axes.plot(*np.array(load("optima.json")["frontiers"][task]).T, color="black", label="exact frontier")
-        runs = [run for case, name, limit in CASES if name == task for run in judged(case, limit)]
+        runs = [run for case, name, limit in measured() if name == task for run in judged(case, limit)]
         axes.scatter([run["cvar"] for run in runs], [run["mean"] for run in runs], label="learned, on fresh episodes")
         axes.set(title=task, xlabel="CVaR", ylabel="mean return")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=2)

@@ -16,6 +16,10 @@ def judged(case: str, limit: float) -> list[dict[str, Any]]:
     return [limits[f"{limit:g}"] for script in DISTRIBUTIONAL for limits in values("cvar", case, script, "limits")]
 
 
+def measured() -> list[tuple[str, str, float]]:
+    return [(case, task, limit) for case, task, limit in CASES if judged(case, limit)]
+
+
 def holds(run: dict[str, Any], limit: float) -> bool:
     return run["cvar"] + 2 * run["cvar_stderr"] >= limit
 
@@ -29,14 +33,14 @@ def yardstick(task: str, limit: float) -> str:
 
 def limits() -> str:
     rows = []
-    for case, task, limit in CASES:
+    for case, task, limit in measured():
         runs = judged(case, limit)
         marks = ["\\*" if not holds(run, limit) else "" if run["told"] == "met" else "?" for run in runs]
         cvars = (f"{run['cvar']:z.{0 if limit < -99 else 1}f}{mark}" for run, mark in zip(runs, marks, strict=True))
         means = ", ".join(f"{run['mean']:.3g}" for run in runs)
         name = case if "frontier" in case else task
         steps = 1e6 if "frontier" in case else float(RISKS[task][1])
-        rows.append((f"{name}, {steps / 1e6:g}M", limit, ", ".join(cvars) or "not run", means, yardstick(task, limit)))
+        rows.append((f"{name}, {steps / 1e6:g}M", limit, ", ".join(cvars), means, yardstick(task, limit)))
     return table(["task, steps", "limit", "CVaR", "mean", "best mean"], rows)
 
 
@@ -45,7 +49,7 @@ def headline() -> str:
     told, wrongly = sum(met for met, _ in runs), sum(met and not held for met, held in runs)
     return (
         f'- With no flags but the task\'s, the verdict on a CVaR limit is "met" in {told} of {len(runs)} cases on '
-        f"{len(RISKS)} tasks. On 20,000 further episodes, {wrongly or 'none'} of those missed by two standard errors."
+        f"{len({task for _, task, _ in measured()})} tasks. On 20,000 further episodes, {wrongly or 'none'} of those missed by two standard errors."
     )
 
 
