@@ -79,8 +79,8 @@ PITFALLS = {
     "cached-states": Pitfall(
         "modes",
         (
-            "        state = state * real[:, None]  # a reset wipes the memory",
-            "        state = state.detach() * real[:, None]",
+            "        h, c = agent.lstm(x_t, (h, c))",
+            "        h, c = agent.lstm(x_t, (h.detach(), c.detach()))",
         ),
         dict(env_id="benchmark.envs:FirstSign-v0", gae_lambda=0.8, num_envs=128, num_steps=23, num_minibatches=2)
         | dict(total_timesteps=100_000, eval_episodes=512),

@@ -20,7 +20,6 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-import torch.nn.functional as F
 import tyro
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
@@ -68,7 +67,7 @@ def train(args: Args) -> dict[str, Any]:
     seed_everything(args.seed)
     with gym.make(args.env_id) as env:
         agent = Agent(args, env)
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5)
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
     player = Player(agent, gym.make_vec(args.env_id, args.num_envs), seed_everything(args.seed, 1, 0))
     writer = SummaryWriter(folder)
     started = time.perf_counter()
@@ -153,12 +152,15 @@ def make_batch(args: Args, agent: Agent, rollout: Batch, last_features: Tensor) 
 
 def ppo_loss(args: Args, agent: Agent, batch: Batch, state: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss of some sequences, replayed from the LSTM's `state`, and terms for each step to log."""
-    replayed = []
-    for inputs, real in zip(batch.inputs, batch.real, strict=True):
-        features, state = agent.step(inputs, state)
-        state = state * real[:, None]  # a reset wipes the memory
-        replayed.append(features)
-    features = torch.stack(replayed)  # [T, N, H]
+    x = agent.encoder(batch.inputs).relu()
+    h, c = state.chunk(2, -1)
+    memories = []
+    for x_t, real in zip(x, batch.real[..., None], strict=True):
+        h, c = agent.lstm(x_t, (h, c))
+        memories.append(h)
+        if not real.all():
+            h, c = (part * real for part in (h, c))  # a reset wipes the memory
+    features = x + torch.stack(memories)  # [T, N, H]
 
     policy = agent.policy(features)
     log_ratio = (policy.log_prob(batch.actions) - batch.log_probs) * batch.real
@@ -257,7 +259,7 @@ def popart(agent: Agent, scale: Tensor, shift: Tensor, targets: Tensor, features
     atoms = stretch(even, moved[agent.atoms != even])
     # Each new atom takes the logit at its place among the old ones, along a parabola: a line would cut off the peaks.
     blend = project(atoms[:, None], torch.ones(1), moved)  # [K, K]
-    curvature = F.pad(torch.eye(len(even)).diff(n=2, dim=0), (0, 0, 1, 1))
+    curvature = nn.functional.pad(torch.eye(len(even)).diff(n=2, dim=0), (0, 0, 1, 1))
     blend = blend - (1 - blend.square().sum(-1, keepdim=True)) / 4 * blend @ curvature
     for critic in agent.critics:
         critic[-1].weight.copy_(blend @ critic[-1].weight)
@@ -273,8 +275,6 @@ def popart(agent: Agent, scale: Tensor, shift: Tensor, targets: Tensor, features
 
 class Agent(nn.Module):
     """inputs -> encoder -> LSTM, with a skip around it so that memory is optional -> one actor and the critics."""
-
-    atoms: Tensor
 
     def __init__(self, args: Args, env: gym.Env) -> None:
         super().__init__()
@@ -307,7 +307,7 @@ class Agent(nn.Module):
         self.lstm.bias_hh.data.zero_()
 
         self.actor = head(width, actions)
-        self.atoms = nn.Buffer(torch.linspace(-5, 5, args.num_atoms))
+        self.atoms: Tensor = nn.Buffer(torch.linspace(-5, 5, args.num_atoms))
         bell = -0.5 * self.atoms.square() / LOGIT_GAIN  # a flat start is so wide that it would inflate the return's std
         self.critics: Any = nn.ModuleList(head(width, args.num_atoms, bell) for _ in range(1 + args.twin_critics))
 

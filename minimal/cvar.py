@@ -78,7 +78,7 @@ def train(args: Args) -> dict[str, Any]:
     seed_everything(args.seed)
     with gym.make(args.env_id) as env:
         agent = Agent(args, env)
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5)
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
     player = Player(agent, gym.make_vec(args.env_id, args.num_envs), seed_everything(args.seed, 1, 0))
     writer = SummaryWriter(folder)
     started = time.perf_counter()
@@ -167,12 +167,15 @@ def make_batch(args: Args, agent: Agent, rollout: Batch, last_features: Tensor, 
 
 def ppo_loss(args: Args, agent: Agent, batch: Batch, state: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss of some sequences, replayed from the LSTM's `state`, and terms for each step to log."""
-    replayed = []
-    for inputs, real in zip(batch.inputs, batch.real, strict=True):
-        features, state = agent.step(inputs, state)
-        state = state * real[:, None]  # a reset wipes the memory
-        replayed.append(features)
-    features = torch.stack(replayed)  # [T, N, H]
+    x = agent.encoder(batch.inputs).relu()
+    h, c = state.chunk(2, -1)
+    memories = []
+    for x_t, real in zip(x, batch.real[..., None], strict=True):
+        h, c = agent.lstm(x_t, (h, c))
+        memories.append(h)
+        if not real.all():
+            h, c = (part * real for part in (h, c))  # a reset wipes the memory
+    features = x + torch.stack(memories)  # [T, N, H]
 
     policy = agent.policy(features)
     log_ratio = (policy.log_prob(batch.actions) - batch.log_probs) * batch.real
@@ -191,6 +194,8 @@ def ppo_loss(args: Args, agent: Agent, batch: Batch, state: Tensor) -> tuple[Ten
     value_loss = losses.mean(-1)
 
     loss = policy_loss - agent.annealing * args.ent_coef * entropy
+    if not agent.continuous:  # once certain under one attitude, the policy would try nothing under another
+        loss = loss - 0.3 * entropy.clamp(max=0.3 * max(0, 1.3 * agent.annealing - 0.3))  # a floor that fades
     if agent.bounded:  # beyond a bound all actions are alike, so nothing else would bring a mean back
         loss = loss + 0.01 * (policy.mean.abs() - 1).relu().square().sum(-1)
     loss = (loss * batch.real + args.vf_coef * value_loss * batch.critic_weights).sum() / batch.real.sum().clamp(min=1)

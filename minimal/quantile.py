@@ -66,7 +66,7 @@ def train(args: Args) -> dict[str, Any]:
     seed_everything(args.seed)
     with gym.make(args.env_id) as env:
         agent = Agent(args, env)
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5)
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
     player = Player(agent, gym.make_vec(args.env_id, args.num_envs), seed_everything(args.seed, 1, 0))
     writer = SummaryWriter(folder)
     started = time.perf_counter()
@@ -149,12 +149,15 @@ def make_batch(args: Args, agent: Agent, rollout: Batch, last_features: Tensor) 
 
 def ppo_loss(args: Args, agent: Agent, batch: Batch, state: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss of some sequences, replayed from the LSTM's `state`, and terms for each step to log."""
-    replayed = []
-    for inputs, real in zip(batch.inputs, batch.real, strict=True):
-        features, state = agent.step(inputs, state)
-        state = state * real[:, None]  # a reset wipes the memory
-        replayed.append(features)
-    features = torch.stack(replayed)  # [T, N, H]
+    x = agent.encoder(batch.inputs).relu()
+    h, c = state.chunk(2, -1)
+    memories = []
+    for x_t, real in zip(x, batch.real[..., None], strict=True):
+        h, c = agent.lstm(x_t, (h, c))
+        memories.append(h)
+        if not real.all():
+            h, c = (part * real for part in (h, c))  # a reset wipes the memory
+    features = x + torch.stack(memories)  # [T, N, H]
 
     policy = agent.policy(features)
     log_ratio = (policy.log_prob(batch.actions) - batch.log_probs) * batch.real

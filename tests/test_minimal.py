@@ -75,7 +75,7 @@ def test_they_agree_with_one_critic_and_on_a_late_reward(script, settings):
     "mutation",
     [
         ("self.state = state * step.real[:, None]", "self.state = state"),
-        ("        state = state * real[:, None]", "        state = state"),
+        ("part * real for", "part for"),
         ("self.actions = actions * step.real[:, None]", "self.actions = actions"),
         ("values, rollout.terminated,", "values, rollout.ended,"),
     ],

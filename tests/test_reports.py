@@ -156,7 +156,7 @@ def test_a_miss_comes_with_its_cause(distributional, act, surveyed, multiplier, 
 
 
 def test_a_choice_leaves_room_for_the_verdicts_error_too(distributional):
-    """A bold share p has the CVaR 1 - 11 p. The survey knows that exactly, but a verdict must draw the bold episodes."""
+    """A bold share p has the CVaR 1 - 11 p. The survey knows that well, but a verdict must draw bold episodes."""
     returns = [[1.0] * 10_000, [3.0] * 9000 + [-10.0] * 1000]
     survey = distributional.Survey([[0, 9], [0, 0]], returns=returns, wariness=2)
     survey.choose(0.89, 0.1)  # which p = 0.01 just meets

@@ -46,10 +46,11 @@ def limits() -> str:
 
 def headline() -> str:
     runs = [(run["told"] == "met", holds(run, limit)) for case, _, limit in CASES for run in judged(case, limit)]
+    tasks = len({task for _, task, _ in measured()})
     told, wrongly = sum(met for met, _ in runs), sum(met and not held for met, held in runs)
     return (
         f'- With no flags but the task\'s, the verdict on a CVaR limit is "met" in {told} of {len(runs)} cases on '
-        f"{len({task for _, task, _ in measured()})} tasks. On 20,000 further episodes, {wrongly or 'none'} of those missed by two standard errors."
+        f"{tasks} tasks. On 20,000 further episodes, {wrongly or 'none'} of those missed by two standard errors."
     )
 
 

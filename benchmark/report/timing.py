@@ -7,7 +7,11 @@ from benchmark.report.learning import short
 from benchmark.report.markdown import table
 from benchmark.results import SCRIPTS, load
 
-PEERS = {"peer fastest": "RecurrentPPO, fastest", "feed-forward": "feed-forward PPO"}
+PEERS = {
+    "peer fastest": "RecurrentPPO, fastest",
+    "peer default": "RecurrentPPO, default",
+    "feed-forward": "feed-forward PPO",
+}
 
 
 def machine() -> str:
