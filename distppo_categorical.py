@@ -563,7 +563,7 @@ def move_support(critics: Critics, old: Units, new: Units, reach: Tensor, x: Ten
         wanted = before @ critics.target(((values - new[0]) / new[1]).float()[:, None])
         after = critics(x).softmax(-1).flatten(0, -3).mean(0)
         for layer, shift in zip(critics.last_layers(), ((wanted + 1e-8) / (after + 1e-8)).log(), strict=True):
-            layer.bias += shift / LOGIT_GAIN
+            layer.bias += shift / LOGIT_GAIN  # type: ignore[misc]
 
 
 class Critics(nn.Module):
