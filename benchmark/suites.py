@@ -72,7 +72,9 @@ CONTROL = {
 
 def basics() -> list[Job]:
     """No flags but the task's; and the main job in each script."""
-    suite = jobs({"CartPole-v1": "--total-timesteps 1e5"}, ("quantile",), seeds=20) + jobs({"main": MAIN}, tuple(SCRIPTS), seeds=1)
+    suite = jobs({"CartPole-v1": "--total-timesteps 1e5"}, ("quantile",), seeds=20) + jobs(
+        {"main": MAIN}, tuple(SCRIPTS), seeds=1
+    )
     for env_id, steps in CONTROL.items():
         flags = f"--env-id {env_id} --total-timesteps {steps}"
         suite += jobs({env_id: flags}, ("quantile",), seeds=3 if env_id.endswith("v5") else 5)
