@@ -55,19 +55,19 @@ def on_second_device(script, monkeypatch, **settings):
         return train(script, total_timesteps=70, update_epochs=1, clip_range_vf=0.2, **settings)
 
 
-@pytest.mark.parametrize(
-    ("script", "settings"),
-    [
-        (quantile, dict(env_id="BothEndsBox-v0", cvar_limit=0.0, cvar_alpha=1.0, vf_clip_mode="mean_and_variance")),
-        (quantile, dict(env_id="Corner-v0", env_kwargs={"beside": True}, core="none", num_minibatches=8)),
-        (categorical, dict(env_id="Masked-v0", vf_clip_mode="per_quantile", observe_reward=True)),
-        *(
-            (modes, dict(env_id="Toy-v0", core=core, recurrent_mode="truncated", bptt_steps=5, burn_in_steps=2))
-            for core in ("gru", "lru", "attention")
-        ),
-        (modes, dict(env_id="Toy-v0", recurrent_mode="truncated", bptt_steps=5, adaptive_bptt=True)),
-    ],
-)
+RUNS = [
+    (quantile, dict(env_id="BothEndsBox-v0", cvar_limit=0.0, cvar_alpha=1.0, vf_clip_mode="mean_and_variance")),
+    (quantile, dict(env_id="Corner-v0", env_kwargs={"beside": True}, core="none", num_minibatches=8)),
+    (categorical, dict(env_id="Masked-v0", vf_clip_mode="per_quantile", observe_reward=True)),
+    *(
+        (modes, dict(env_id="Toy-v0", core=core, recurrent_mode="truncated", bptt_steps=5, burn_in_steps=2))
+        for core in ("gru", "lru", "attention")
+    ),
+    (modes, dict(env_id="Toy-v0", recurrent_mode="truncated", bptt_steps=5, adaptive_bptt=True)),
+]
+
+
+@pytest.mark.parametrize(("script", "settings"), RUNS)
 def test_a_run_keeps_each_tensor_on_its_device(script, settings, monkeypatch):
     summary = on_second_device(script, monkeypatch, **settings)
     assert summary["skipped_minibatches"] == 0 and len(summary["eval"]["returns"]) == 4
