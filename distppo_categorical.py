@@ -354,7 +354,7 @@ def ppo_loss(agent: Agent, batch: Batch, state: Tensor) -> tuple[Tensor, dict[st
     if isinstance(agent.actions, BoxActions):
         bonus = bonus - OVERSHOOT_COEF * agent.actions.overshoot(outputs)
     elif agent.risk_width:
-        bonus = bonus + open_mind(entropy, agent.annealing)
+        bonus = bonus + open_mind(entropy, agent.annealing) + barrier(agent, outputs)
     losses = (policy - bonus) * batch.real + args.vf_coef * value * batch.critic_weights  # [B]
     return losses.sum() / batch.real.sum().clamp(min=1), {name: term.detach() for name, term in terms.items()}
 
@@ -833,6 +833,9 @@ class Agent(nn.Module):
     def anneal(self, share: float) -> None:
         if isinstance(self.actions, BoxActions):
             self.actions.log_std.data -= NARROWING * max(0, self.annealing - share)
+        elif self.risk_width:
+            for weights in self.actor[-1].parameters():
+                weights.data *= math.exp(NARROWING * max(0, min(self.annealing, SHARPENING) - share) / SHARPENING)
         self.annealing = share
 
     def units(self) -> Units:
@@ -1258,14 +1261,18 @@ class ObservationStats(RunningStats):
 # episodes, and a limit picks the best mix of two. An attitude is a row (v, k, label).
 
 NUM_BUMPS = 25  # a third of a unit apart
+NUM_TICKS = 12  # bumps over the logarithm of the steps left, which reach to 160
 RISK_LAMBDAS = (0.3, 0.9)  # for the policy and for the critics: luck drowns a tail's advantage over a longer trace
-MAX_AVERSION = 100  # the mean then does little but break ties, as in return capping: arxiv.org/abs/2504.20887
+MAX_AVERSION = 1000  # the mean then does little but break ties, as in return capping: arxiv.org/abs/2504.20887
+DRAWN_AVERSION = 100  # the most in an episode that is not steered: stricter ones teach little of the task
 FIRST_AVERSION = 10  # once the limit is missed; from 0, caution would come when the policy has ceased to explore
 DRAW_SHARES = (0.5, 0.7, 0.1)  # steered episodes; of the others, those with a v near the limit, and those with k = 0
 HEADROOM = 0.7  # the best v lies up to so many std above the limit, and the closer the tighter the limit is
 JITTER = 0.1  # of a drawn v, as a share of its spread, so that the network learns the neighbours too
 PACES = (0.5, 0.2)  # of k and of v, for each renewal of the recent episodes; faster, they would follow the noise
 ENTROPY_FLOOR = 0.3  # about one action in ten that is not the favourite; also the weight of its bonus
+BARRIER_COEF = 0.01  # an action that is worse by one std of the advantages keeps a share of this order
+SHARPENING = 0.1  # the last share of a run, in which logits grow by exp(NARROWING): a tail pays for each stray action
 FEW = 10  # episodes in the tail: a CVaR from fewer says nothing, and twice as many count as recent
 SURE = 2  # standard errors
 
@@ -1286,7 +1293,7 @@ def bumps(x: Array, xp: ModuleType = np) -> Array:
 
 
 def risk_width(args: Args) -> int:
-    return (NUM_BUMPS + 2) * (args.cvar_limit is not None or args.cvar_frontier)
+    return (NUM_TICKS + NUM_BUMPS + 2) * (args.cvar_limit is not None or args.cvar_frontier)
 
 
 def risk_inputs(player: Player, xp: ModuleType = np) -> list[Array]:
@@ -1305,13 +1312,21 @@ def risk_inputs(player: Player, xp: ModuleType = np) -> list[Array]:
     else:  # one attitude, which the network need not see
         seen = bumps(player.so_far / unit, xp)
     # Without a clock, the critics would read one from the return so far, and take a loss for time well spent.
-    return [seen, discount[:, None], (player.time[:, None] / horizon).clip(max=1)]
+    # The last steps must stand apart: what can be made up for with two to go is lost with one.
+    countdown = bumps(xp.log2((horizon - player.time).clip(min=1)) / 2 - 4, xp)[:, :NUM_TICKS].clip(min=1e-6)
+    return [countdown, seen, discount[:, None], (player.time[:, None] / horizon).clip(max=1)]
 
 
 def open_mind(entropy: Tensor, annealing: float) -> Tensor:
     """A bonus up to a floor of entropy. Once certain under one attitude, a policy would try nothing under another."""
     floor = ENTROPY_FLOOR * max(0, 1 - 1.3 * (1 - annealing))  # gone in time for the last quarter to sharpen the policy
     return ENTROPY_FLOOR * entropy.clamp(max=floor)
+
+
+def barrier(agent: Agent, logits: Tensor) -> Tensor:
+    """Entropy's pull fades as an action dies out, but this does not, so a rare state can still correct its choice."""
+    probabilities = agent.actions.describe(logits)["probabilities"].clamp(min=1e-30)  # no pull on a masked action
+    return agent.annealing * BARRIER_COEF * probabilities.log().mean(-1)
 
 
 def outcomes(rollout: Rollout, critic: Distribution) -> Array:
@@ -1353,7 +1368,7 @@ class CvarConstraint:
         threshold = rng.choice(self.thresholds, count) + JITTER * self.thresholds.std() * noise[0]
         if self.limit is not None:  # on a log scale, from a hundredth of a std
             threshold = np.where(near_limit, self.limit + self.std * HEADROOM / 70 ** rng.random(count), threshold)
-        aversion = np.expm1(rng.uniform(0, math.log1p(MAX_AVERSION), count)) * ~neutral
+        aversion = np.expm1(rng.uniform(0, math.log1p(DRAWN_AVERSION), count)) * ~neutral
         threshold = np.where(steered, self.threshold + JITTER * self.spread * noise[0], threshold)
         return np.column_stack([threshold, np.where(steered, self.aversion(np.exp(noise[1] / 4)), aversion), steered])
 
@@ -1363,39 +1378,42 @@ class CvarConstraint:
         thresholds, _, labels = np.reshape([episode.attitude for episode in episodes], (-1, 3)).T
         steered = labels > 0
         below = (returns < thresholds)[steered].mean() if self.spread and steered.any() else None
-        before = self.threshold
+        if below is not None and self.limit is not None and self.shortfall() < 0:
+            below = 2 * self.alpha  # so v falls. Else it would chase a policy that is too safe, and make it safer still
         logs = self.update(returns[steered].tolist(), agent.return_stats.std, progress, below)
-        if below is not None and self.limit is not None and logs.get("train/cvar", 0) > self.limit + self.spread / 2:
-            self.threshold = min(self.threshold, before)  # a rising v would chase a policy that is already too safe
         self.load_state_dict({"others": self.recent(self.others, returns[~steered].tolist())})
         agent.survey = Survey([[self.threshold, self.aversion()]], [1.0])
         return logs
 
     def candidates(self, rng: np.random.Generator) -> list[list[float]]:
-        """For the survey, the most needed first: a ladder of k at the steered v, no aversion, lower v, and others."""
+        """For the survey, the most needed first: ladders of k at the steered and at lower v, k = 0, and others."""
         lowest = self.threshold - self.spread if self.limit is None else self.limit
         ladder = [[self.threshold, self.aversion(factor)] for factor in (1, 2, 0.5, 4, 0.25, 0.1, 1.4, 0.7)]
-        lower = [[lowest + share * (v - lowest), k] for share in (0.5, 0.1) for v, k in ladder[:3]]
+        lower = [[lowest + share * (v - lowest), k] for share in (0.1, 0.5) for v, k in ladder[:3]]
         others = [[v, k] for v, k, steered in self.draw(rng, 200).tolist() if k and not steered]
-        attitudes = [*ladder[:2], [0.0, 0.0], *ladder[2:], *lower, *others[:17]]
+        attitudes = [*ladder[:2], [0.0, 0.0], *lower[:2], ladder[2], *lower[2:], *ladder[3:], *others[:17]]
         return [attitude for i, attitude in enumerate(attitudes) if attitude not in attitudes[:i]]
 
     def recent(self, old: list[float], new: list[float]) -> list[float]:
         return (old + new)[-max(math.ceil(2 * FEW / self.alpha), len(new)) :]
+
+    def shortfall(self) -> float:
+        cvar, stderr = sample_cvar(np.array(self.returns), self.alpha)
+        return self.spread if self.limit is None else self.limit + 0.75 * stderr - cvar  # aim to the safe side
 
     def update(self, new_returns: list[float], return_std: float, progress: float, below: float | None = None) -> Logs:
         """Move the multiplier and v, given the steered episodes that have just ended, and their share below v."""
         self.returns = self.recent(self.returns, new_returns)
         if not new_returns or len(self.returns) * self.alpha < FEW / 2 or not return_std:
             return {"train/cvar_multiplier": self.multiplier}
-        cvar, stderr = sample_cvar(np.array(self.returns), self.alpha)
+        cvar, _ = sample_cvar(np.array(self.returns), self.alpha)
         news = len(new_returns) / len(self.returns)  # as a rate, this counts each episode once
         if not (self.spread or self.integral) and self.limit is not None and cvar < self.limit:
             self.integral = FIRST_AVERSION * self.alpha
 
         # The scale comes from the lower tail: a long upper one would inflate a std, and the multiplier would creep.
         self.spread = max(float(np.quantile(self.returns, min(1, 2 * self.alpha))) - cvar, 0.01 * return_std)
-        shortfall = self.spread if self.limit is None else self.limit + 0.75 * stderr - cvar  # aim to the safe side
+        shortfall = self.shortfall()
         error = shortfall / (abs(shortfall) + self.spread)
         self.integral += PACES[0] * news * error * (self.alpha + self.integral)
         self.integral = min(max(self.integral, 0.0), MAX_AVERSION * self.alpha)
@@ -1532,7 +1550,7 @@ def limits_between_ends(means: Array, floors: Array, count: int) -> Array:
 # ======================================================================================================================
 
 SCRIPT = "distppo_categorical"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 SUPPORT_SETTINGS = ("num_atoms", "v_min", "v_max")
 NETWORK_SETTINGS = ("core", "hidden_size", "initial_std", "twin_critics", "normalize_returns", *SUPPORT_SETTINGS)
 UNREMARKABLE_SETTINGS = ("run_dir", "resume", "eval_only", "device", "exp_name")
@@ -2536,6 +2554,13 @@ def migrate(checkpoint: Json, version: int) -> Json:
         checkpoint["heard"] = {"mask": "/mask" in checkpoint["heard"], "score": "/score" in checkpoint["heard"]}
         checkpoint |= {"cuda_random_state": None, "annealing": 0.0, "tanh_actor": True}  # which it keeps
         defaults |= {name: checkpoint["args"][name] for name in ("learning_rate", "ent_coef", "initial_std")}
+    if version < 5 and checkpoint["controller"]:  # the countdown's inputs are new, and start with no effect
+        layer = weights["encoder.0.weight"]
+        states = (list(state.values()) for state in checkpoint["optimizer"]["state"].values())
+        moments = ([x for x in state if np.shape(x) == layer.shape] for state in states)
+        for x in [layer, *next(filter(None, moments), [])]:  # a later layer may have the same shape
+            others, risk = x.tensor_split([-NUM_BUMPS - 2], 1)
+            x.data = torch.cat([F.pad(others, (0, NUM_TICKS)), risk], 1)
     return checkpoint | {"defaults": defaults}
 
 

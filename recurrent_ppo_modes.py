@@ -1336,7 +1336,7 @@ class ObservationStats(RunningStats):
 # ======================================================================================================================
 
 SCRIPT = "recurrent_ppo_modes"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 NETWORK_SETTINGS = ("core", "hidden_size", "initial_std", "twin_critics", "normalize_returns")
 UNREMARKABLE_SETTINGS = ("run_dir", "resume", "eval_only", "device", "exp_name")
 SIZE_LIMITS = {"num_envs": 65_536, "hidden_size": 4096, "eval_episodes": 10**7, "threads": 1024}

@@ -160,11 +160,11 @@ MACHINE_LIMIT = 17
 # For each task: its alpha, its steps, and the limits that each get a run.
 RISKS: dict[str, tuple[float, str, tuple[float, ...]]] = {
     "Venture": (0.2, "4e5", (3,)),
-    "FaintEdge": (0.05, "1e6", FAINT_LIMITS),
+    "FaintEdge": (0.05, "2e6", FAINT_LIMITS),
     "Betting": (0.2, "1e6", BETTING_LIMITS),
-    "Machine": (0.05, "1e6", (MACHINE_LIMIT,)),
+    "Machine": (0.05, "2e6", (MACHINE_LIMIT,)),
     "CliffWalking": (0.1, "1e6", (-140,)),
-    "Newsvendor": (0.05, "6e5", (2,)),
+    "Newsvendor": (0.05, "1e6", (2,)),
     "Hedge": (0.05, "4e5", (-1,)),
     "Portfolio": (0.05, "4e5", (-3,)),
     "Forecast": (0.1, "4e5", (-1,)),

@@ -104,7 +104,15 @@ def test_a_checkpoint_of_every_format_opens_whole(script, folder, version, monke
         script.train(script.saved_args("run", resume=True))
     assert checkpoint()["format_version"] == script.FORMAT_VERSION
     assert checkpoint()["controller"] == saved["controller"]
-    torch.testing.assert_close(checkpoint()["optimizer"]["state"], saved["optimizer"]["state"])
+    states = checkpoint()["optimizer"]["state"]
+    if version < 5 and "threshold" in (saved["controller"] or ()):  # the first layer has gained 12 columns of zeros
+        (state,) = (
+            x for i, x in states.items() if x["exp_avg"].shape != saved["optimizer"]["state"][i]["exp_avg"].shape
+        )
+        for name in "exp_avg", "exp_avg_sq":
+            assert not state[name][:, -39:-27].any()
+            state[name] = torch.cat([state[name][:, :-39], state[name][:, -27:]], 1)
+    torch.testing.assert_close(states, saved["optimizer"]["state"])
     assert script.train(script.saved_args("run", resume=True, total_timesteps=2500))["global_step"] >= 2500
 
 

@@ -103,7 +103,7 @@ def test_a_limit_can_start_from_a_run_without_one(distributional):
     train(distributional, learning_rate=0.01)
     train(distributional, init_from="run", run_dir="next", cvar_limit=0.0, learning_rate=1e-9, total_timesteps=1)
     old, new = (checkpoint(run)["agent"]["encoder.0.weight"] for run in ("run", "next"))
-    torch.testing.assert_close(new, torch.cat([old, torch.zeros(16, 27)], 1))
+    torch.testing.assert_close(new, torch.cat([old, torch.zeros(16, 39)], 1))
 
 
 @pytest.mark.parametrize("name", sorted(SPACES.keys() - {"with_text", "text", "sequence"}))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import linprog
-from support import ROOT, checkpoint, command_line, events, make_agent, quantile, rollouts, train
+from support import ROOT, checkpoint, command_line, events, make_agent, make_batch, quantile, rollouts, train
 
 from benchmark.dynamic import Tree
 from benchmark.envs.exact import Venture
@@ -188,19 +188,74 @@ def test_aversion_starts_high_only_if_the_limit_is_missed(distributional):
 def test_at_the_cap_the_threshold_goes_where_a_met_limit_would_have_it(distributional):
     """The quantile 24.75 lies 12.75 above the CVaR."""
     constraint = distributional.CvarConstraint(20.0, 0.25)
-    constraint.integral = 25.0
+    constraint.integral = 0.25 * distributional.MAX_AVERSION
     constraint.update(list(range(100)), 30.0, 0.5, below=1.0)
     assert constraint.threshold == pytest.approx(20 + 12.75)
 
 
-@pytest.mark.parametrize(("limit", "rises"), [(15.0, True), (-50.0, False)])
-def test_the_threshold_does_not_chase_a_policy_that_is_too_safe(distributional, limit, rises):
+@pytest.mark.parametrize(("limit", "sign"), [(15.0, 1), (5.0, -1)])
+def test_the_threshold_falls_while_the_policy_is_too_safe(distributional, limit, sign):
+    """The CVaR is 12, and no episode falls below its threshold."""
     agent, constraint = make_agent(distributional, cvar_limit=limit), distributional.CvarConstraint(limit, 0.25)
     agent.return_stats.update(np.array([-30.0, 30]))
-    constraint.threshold, constraint.spread = 16.0, 1.0
+    constraint.threshold, constraint.spread, constraint.returns = 16.0, 1.0, list(range(100))
     episodes = [SimpleNamespace(discounted_return=x, attitude=[-1, 9, 1]) for x in range(100)]
     constraint.steer(agent, episodes, 0.5)
-    assert (constraint.threshold > 16) == rises
+    assert np.sign(constraint.threshold - 16) == sign
+
+
+def test_only_steered_episodes_reach_the_highest_aversion(distributional):
+    constraint = distributional.CvarConstraint(0.0, 0.1)
+    constraint.multiplier = 1e6
+    _, aversions, steered = constraint.draw(np.random.default_rng(0), 2000).T
+    assert (aversions[steered > 0] == 1000).all() and 90 < aversions[steered == 0].max() <= 100
+
+
+def test_a_survey_of_five_attitudes_tries_a_threshold_near_the_limit(distributional):
+    constraint = distributional.CvarConstraint(0.0, 0.1)
+    constraint.threshold, constraint.multiplier = 10.0, 0.4
+    assert constraint.candidates(np.random.default_rng(0))[:5] == [[10, 4], [10, 8], [0, 0], [1, 4], [1, 8]]
+
+
+def test_the_countdown_tells_the_last_steps_apart(distributional):
+    """The bump i peaks with 4 ** (i / 3) steps left. Without a time limit, nothing is shown."""
+    for limit, peaks in (64, [9, 6, 3, 0, 0]), (None, None):
+        agent = make_agent(distributional, cvar_limit=0.0, env_kwargs={"max_episode_steps": limit})
+        player = distributional.Player(agent, 5, 0)
+        player.time = np.array([0.0, 48, 60, 63, 99])
+        seen = player.inputs(np.zeros((5, 4)))[:, -39:-27]
+        assert seen.argmax(1).tolist() == peaks and seen.amax(1).min() > 0.99 if limit else seen.max() < 1e-5
+
+
+def test_the_barrier_pulls_on_an_action_that_has_died_out_but_not_on_a_masked_one(distributional):
+    """The slope of the mean log-probability of n actions is 1 / n - p, and the masked one of three adds nothing."""
+    agent = make_agent(distributional, env_id="Acrobot-v1", cvar_limit=0.0)
+    agent.annealing = 0.5
+    logits = torch.tensor([[0, -30, -1e9]], requires_grad=True)
+    distributional.barrier(agent, logits).sum().backward()
+    assert logits.grad[0].tolist() == pytest.approx([-0.005 / 3, 0.005 / 3, 0])
+
+
+@pytest.mark.parametrize("limit", [0.0, None])
+def test_the_barrier_enters_the_loss_under_a_limit_alone(distributional, limit, monkeypatch):
+    agent = make_agent(distributional, cvar_limit=limit)
+    (rollout,) = rollouts(distributional, agent)
+    batch = make_batch(distributional, agent, rollout)
+    loss, _ = distributional.ppo_loss(agent, batch, rollout.first_state)
+    monkeypatch.setattr(distributional, "BARRIER_COEF", 0)
+    bare, _ = distributional.ppo_loss(agent, batch, rollout.first_state)
+    expected = -0.01 * rollout.policy.log_softmax(-1)[rollout.real].mean().item() * (limit is not None)
+    assert (loss - bare).item() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(("limit", "growth"), [(0.0, [0, 0, 0.75, 1.2]), (None, [0] * 4)])
+def test_under_a_limit_the_logits_grow_in_the_last_tenth(distributional, limit, growth):
+    agent = make_agent(distributional, cvar_limit=limit)
+    features = torch.randn(3, agent.args.hidden_size)
+    before = agent.policy(features)
+    for share, exponent in zip([0.5, 0.1, 0.05, 0.02], growth, strict=True):
+        agent.anneal(share)
+        torch.testing.assert_close(agent.policy(features), before * np.exp(exponent))
 
 
 @pytest.mark.parametrize(("annealing", "pulled"), [(1, [0.3, 0]), (0.2, [0, 0])])
@@ -221,7 +276,7 @@ def test_a_limit_has_its_own_default_of_epochs(distributional, flags, epochs, mo
 def test_one_disaster_does_not_lift_the_threshold_to_the_mean(distributional):
     """One return of -400 among 99 of 100 has a std of 49.7, and puts the quantile 100 above the CVaR."""
     constraint = distributional.CvarConstraint(20.0, 0.05)
-    constraint.integral = 5.0
+    constraint.integral = 0.05 * distributional.MAX_AVERSION
     constraint.update([-400.0] + [100.0] * 99, 30.0, 0.5, below=1.0)
     assert constraint.threshold == pytest.approx(20 + 0.7 * 500 * np.sqrt(0.01 * 0.99))
 
