@@ -1211,6 +1211,7 @@ DRAWN_AVERSION = 100  # the most in an episode that is not steered: stricter one
 FIRST_AVERSION = 10  # once the limit is missed; from 0, caution would come when the policy has ceased to explore
 DRAW_SHARES = (0.5, 0.7, 0.1)  # steered episodes; of the others, those with a v near the limit, and those with k = 0
 HEADROOM = 0.7  # the best v lies up to so many std above the limit, and the closer the tighter the limit is
+STEEP = 2  # a multiplier, in mean per unit of CVaR; beyond it, a lower v would leave only policies that do nothing
 JITTER = 0.1  # of a drawn v, as a share of its spread, so that the network learns the neighbours too
 PACES = (0.5, 0.2)  # of k and of v, for each renewal of the recent episodes; faster, they would follow the noise
 ENTROPY_FLOOR = 0.3  # about one action in ten that is not the favourite; also the weight of its bonus
@@ -1321,7 +1322,7 @@ class CvarConstraint:
         thresholds, _, labels = np.reshape([episode.attitude for episode in episodes], (-1, 3)).T
         steered = labels > 0
         below = (returns < thresholds)[steered].mean() if self.spread and steered.any() else None
-        if below is not None and self.limit is not None and self.shortfall() < 0:
+        if below is not None and self.limit is not None and self.multiplier < STEEP and self.shortfall() < 0:
             below = 2 * self.alpha  # so v falls. Else it would chase a policy that is too safe, and make it safer still
         logs = self.update(returns[steered].tolist(), agent.return_stats.std, progress, below)
         self.load_state_dict({"others": self.recent(self.others, returns[~steered].tolist())})

@@ -18,11 +18,11 @@ def load_script(name: str) -> Any:
     return importlib.import_module(SCRIPTS[name])
 
 
-def train_quietly(name: str, device: str = "cpu", **settings: Any) -> dict[str, Any]:
+def train_quietly(name: str, **settings: Any) -> dict[str, Any]:
     """Train without evaluation, in a folder that is thrown away."""
     script = load_script(name)
     with tempfile.TemporaryDirectory() as run_dir, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        return script.train(script.Args(run_dir=run_dir, device=device, eval_episodes=0, **settings))
+        return script.train(script.Args(run_dir=run_dir, eval_episodes=0, **{"device": "cpu"} | settings))
 
 
 def machine() -> str:

@@ -10,7 +10,7 @@ from scipy import stats
 from benchmark import basket
 from benchmark.report.markdown import commands, each, table, values
 from benchmark.results import RESULTS, SCRIPTS, read_suite
-from benchmark.suites import ABLATION_TASKS, CONTROL, GAMES, VARIANTS
+from benchmark.suites import ABLATION_TASKS, CONTROL, GAMES, SUITES, VARIANTS
 
 PUBLISHED = {"HalfCheetah": 1443, "Hopper": 2383, "Walker2d": 2288}  # CleanRL's training return after 1M steps
 
@@ -101,22 +101,10 @@ def minatar() -> str:
     return table(header, rows) + "\n\n" + commands("pixels", GAMES[0])
 
 
-def first_reaching(case: str, level: float) -> str:
-    def steps(curve: list[list[float]]) -> str:
-        return next((f"{step / 1e6:.2f}M" for step, value in curve if value > level), "never")
-
-    return ", ".join(map(steps, values("pixels", case, "quantile", "charts/episodic_return")))
-
-
-def minigrid() -> str:
-    cases = {core: f"MiniGrid {core}" for core in ("lstm", "none")}
-    rows = [(f"`{c}`", each(values("pixels", x, "quantile"), 2), first_reaching(x, 0.9)) for c, x in cases.items()]
-    return (
-        table(["core", "evaluation", "training return above 0.9 by"], rows) + "\n\n" + commands("pixels", cases["lstm"])
-    )
-
-
-def taxi() -> str:
-    cases = {"with its mask": "Taxi", "without": "Taxi unmasked"}
-    rows = [(name, each(values("pixels", x, "quantile"), 1), first_reaching(x, 0)) for name, x in cases.items()]
-    return table(["Taxi", "evaluation", "training return above 0 by"], rows) + "\n\n" + commands("pixels", "Taxi")
+def pixels() -> str:
+    rows = []
+    for case in dict.fromkeys(job.case for job in SUITES["pixels"]):
+        steps = values("pixels", case, "quantile", "global_step")[0]
+        returns = each(values("pixels", case, "quantile"), 2 if "MiniGrid" in case else 1)
+        rows.append((case, f"{steps / 1e6:.1f}M", returns))
+    return table(["task", "steps", "return of each seed"], rows)
