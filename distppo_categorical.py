@@ -1379,7 +1379,9 @@ class CvarConstraint:
         thresholds, _, labels = np.reshape([episode.attitude for episode in episodes], (-1, 3)).T
         steered = labels > 0
         below = (returns < thresholds)[steered].mean() if self.spread and steered.any() else None
-        if below is not None and self.limit is not None and self.multiplier < STEEP and self.shortfall() < 0:
+        if noisy := isinstance(agent.actions, BoxActions):  # the early noise misses a limit whatever the aversion is
+            self.integral = min(self.integral, DRAWN_AVERSION / 2 * self.alpha)
+        if (noisy or self.multiplier < STEEP) and below is not None and self.limit is not None and self.shortfall() < 0:
             below = 2 * self.alpha  # so v falls. Else it would chase a policy that is too safe, and make it safer still
         logs = self.update(returns[steered].tolist(), agent.return_stats.std, progress, below)
         self.load_state_dict({"others": self.recent(self.others, returns[~steered].tolist())})

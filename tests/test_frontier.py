@@ -206,6 +206,15 @@ def test_the_threshold_falls_while_the_policy_is_too_safe_and_the_frontier_flat(
     assert np.sign(constraint.threshold - 16) == sign
 
 
+@pytest.mark.parametrize(("act", "capped"), [("box", True), ("discrete", False)])
+def test_the_noise_of_box_actions_does_not_wind_the_aversion_up(distributional, act, capped):
+    agent = make_agent(distributional, env_id="Toy-v0", env_kwargs={"act": act}, cvar_limit=0.0)
+    constraint = distributional.CvarConstraint(0.0, 0.1)
+    constraint.integral = 80.0
+    constraint.steer(agent, [], 0.5)
+    assert constraint.integral == (5 if capped else 80)
+
+
 def test_only_steered_episodes_reach_the_highest_aversion(distributional):
     constraint = distributional.CvarConstraint(0.0, 0.1)
     constraint.multiplier = 1e6

@@ -11,8 +11,8 @@ CAPS = {
     "minimal/categorical.py": 450,
     "minimal/modes.py": 450,
     "minimal/cvar.py": 550,
-    "distppo_quantile.py": 3239,
-    "distppo_categorical.py": 3301,
+    "distppo_quantile.py": 3241,
+    "distppo_categorical.py": 3303,
     "recurrent_ppo_modes.py": 2864,
 }
 

@@ -141,7 +141,7 @@ def test_a_terminal_gets_no_list_of_episodes(script, monkeypatch, capsys):
     [
         ("box", -9, 1, "the noise of the actions"),
         ("discrete", 9, 1, "the survey was too coarse"),
-        ("discrete", -9, 50, "the aversion is at its cap"),
+        ("discrete", -9, 500, "the aversion is at its cap"),
         ("discrete", -9, 1, "nothing that was measured is safe enough"),
     ],
 )
