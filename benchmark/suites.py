@@ -219,7 +219,8 @@ def pixels() -> list[Job]:
     taxi = "--env-id Taxi-v4 --core none --total-timesteps 4e5 --learning-rate 3e-3 --gae-lambda 0.9"
     masks = {"Taxi": taxi, "Taxi unmasked": f"{taxi} --no-action-masks"}
     quantile = ("quantile",)
-    return jobs(games, quantile, seeds=2) + jobs(grids, quantile, seeds=1) + jobs(masks, quantile, seeds=2)
+    brief = {f"{game}, default flags": f"--env-id benchmark.envs.grids:MinAtar/{game}-v1" for game in GAMES}
+    return jobs(games, quantile, seeds=2) + jobs(grids, quantile, seeds=1) + jobs(masks | brief, quantile, seeds=2)
 
 
 def zoo() -> list[Job]:

@@ -102,9 +102,10 @@ def minatar() -> str:
 
 
 def pixels() -> str:
+    """The cases that have been run."""
     rows = []
     for case in dict.fromkeys(job.case for job in SUITES["pixels"]):
-        steps = values("pixels", case, "quantile", "global_step")[0]
-        returns = each(values("pixels", case, "quantile"), 2 if "MiniGrid" in case else 1)
-        rows.append((case, f"{steps / 1e6:.1f}M", returns))
+        if steps := values("pixels", case, "quantile", "global_step"):
+            returns = each(values("pixels", case, "quantile"), 2 if "MiniGrid" in case else 1)
+            rows.append((case, f"{steps[0] / 1e6:.1f}M", returns))
     return table(["task", "steps", "return of each seed"], rows)

@@ -52,9 +52,3 @@ def race() -> str:
         ratio = f"{'under ' * (2 * stopped > len(pairs))}{median(map(share, pairs)):.2f}"
         rows.append((short(env_id), result["goals"][env_id], ratio))
     return table(["task", "goal", "our time / the peer's, median"], rows)
-
-
-def devices() -> str:
-    result = load("devices.json")
-    rows = [(name, f"{x['cpu']:,.0f}", f"{x['cuda']:,.0f}") for name, x in result["speeds"].items()]
-    return table(["steps a second", "one CPU thread", result["machine"]], rows)
