@@ -90,6 +90,7 @@ SOURCE = Path(globals().get("__file__", "distppo_quantile.py")).absolute()  # a 
 Logs = dict[str, float]
 Units = tuple[float, float]  # the mean and the std of the return
 Json = dict[str, Any]  # settings, infos, summaries and checkpoints
+EMPTY = np.zeros(0)
 
 
 class Default(float): ...  # marks a setting that nobody has given
@@ -112,7 +113,7 @@ class Args:
     # Environment
     env_id: str = "CartPole-v1"  # Gymnasium id; module:Id imports the module first
     env_kwargs: str = "{}"  # keyword arguments for the environment, as one JSON object
-    num_envs: int = 32  # parallel environments
+    num_envs: int = DefaultCount(32)  # parallel environments; by default 64 with a CVaR limit or frontier
     async_envs: bool = False  # give each environment its own process; pays only for slow ones
     bootstrap_truncation: bool = True  # let values look past a time limit, instead of treating it as the end
 
@@ -127,7 +128,7 @@ class Args:
     gae_lambda: float = Default(0.95)  # how far advantages and targets follow real rewards; the default follows gamma's
     clip_coef: float = 0.2  # clip range of the policy's probability ratio
     ent_coef: float = 0.01  # weight of the entropy bonus
-    vf_coef: float = 0.5  # weight of the critics' loss
+    vf_coef: float = Default(0.5)  # weight of the critics' loss; by default 5 with a CVaR limit or frontier
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
     target_kl: float | None = None  # end an update at the first minibatch whose KL divergence is above this
 
@@ -184,8 +185,9 @@ class Args:
     typed = frozenset[str]()  # no flag: the settings that a command line named, even if at their defaults
 
     def __post_init__(self) -> None:
-        if isinstance(self.update_epochs, DefaultCount) and risk_width(self):
-            self.update_epochs = 2  # a tail needs new luck more than new passes
+        for name, value in RISK_DEFAULTS.items():
+            if risk_width(self) and isinstance(getattr(self, name), Default | DefaultCount):
+                setattr(self, name, value)
         check_types(self)
         require(self, "at least 1", lambda x: x >= 1, "threads num_envs total_timesteps num_steps num_minibatches")
         require(self, "at least 1", lambda x: x >= 1, "update_epochs hidden_size eval_every")
@@ -338,7 +340,7 @@ def ppo_loss(agent: Agent, batch: Batch, state: Tensor) -> tuple[Tensor, dict[st
     if isinstance(agent.actions, BoxActions):
         bonus = bonus - OVERSHOOT_COEF * agent.actions.overshoot(outputs)
     elif agent.risk_width:
-        bonus = bonus + open_mind(entropy, agent.annealing) + barrier(agent, outputs)
+        bonus = bonus + open_mind(agent, outputs, entropy)
     losses = (policy - bonus) * batch.real + args.vf_coef * value * batch.critic_weights  # [B]
     return losses.sum() / batch.real.sum().clamp(min=1), {name: term.detach() for name, term in terms.items()}
 
@@ -386,9 +388,6 @@ def make_critic(width: int) -> nn.Sequential:
 def make_optimizer(agent: Agent) -> Optimizer:
     """Any optimiser, with any parameter groups: annealing, clipping and the guard against NaN hold for all."""
     return Adam(agent.parameters(), agent.args.learning_rate, eps=1e-5, fused=True)
-
-
-EMPTY = np.zeros(0)
 
 
 class Rollout(NamedTuple):
@@ -774,11 +773,10 @@ class Agent(nn.Module):
         return Distribution(mean + std * values, probs / probs.sum(-1, keepdims=True))
 
     def anneal(self, share: float) -> None:
-        if isinstance(self.actions, BoxActions):
+        if self.risk_width:
+            sharpen(self, share)
+        elif isinstance(self.actions, BoxActions):
             self.actions.log_std.data -= NARROWING * max(0, self.annealing - share)
-        elif self.risk_width:
-            for weights in self.actor[-1].parameters():
-                weights.data *= math.exp(NARROWING * max(0, min(self.annealing, SHARPENING) - share) / SHARPENING)
         self.annealing = share
 
     def units(self) -> Units:
@@ -1205,6 +1203,7 @@ class ObservationStats(RunningStats):
 
 NUM_BUMPS = 25  # a third of a unit apart
 NUM_TICKS = 12  # bumps over the logarithm of the steps left, which reach to 160
+RISK_DEFAULTS = dict(num_envs=64, update_epochs=2, vf_coef=5.0)  # a tail needs new luck, and a precise critic
 RISK_LAMBDAS = (0.3, 0.9)  # for the policy and for the critics: luck drowns a tail's advantage over a longer trace
 MAX_AVERSION = 1000  # the mean then does little but break ties, as in return capping: arxiv.org/abs/2504.20887
 DRAWN_AVERSION = 100  # the most in an episode that is not steered: stricter ones teach little of the task
@@ -1216,7 +1215,9 @@ JITTER = 0.1  # of a drawn v, as a share of its spread, so that the network lear
 PACES = (0.5, 0.2)  # of k and of v, for each renewal of the recent episodes; faster, they would follow the noise
 ENTROPY_FLOOR = 0.3  # about one action in ten that is not the favourite; also the weight of its bonus
 BARRIER_COEF = 0.01  # an action that is worse by one std of the advantages keeps a share of this order
-SHARPENING = 0.1  # the last share of a run, in which logits grow by exp(NARROWING): a tail pays for each stray action
+EXTRA_COEF = 0.02  # of entropy, beside --ent-coef: the first cautious policy is seldom the best
+SHARPENING = 0.1  # the last share of a run; earlier, a sharp policy would learn nothing but noise
+FORGETTING = 0.2  # of the weights from the last action, in each update; what really helps is learned again
 FEW = 10  # episodes in the tail: a CVaR from fewer says nothing, and twice as many count as recent
 SURE = 2  # standard errors
 
@@ -1261,16 +1262,25 @@ def risk_inputs(player: Player, xp: ModuleType = np) -> list[Array]:
     return [countdown, seen, discount[:, None], (player.time[:, None] / horizon).clip(max=1)]
 
 
-def open_mind(entropy: Tensor, annealing: float) -> Tensor:
-    """A bonus up to a floor of entropy. Once certain under one attitude, a policy would try nothing under another."""
-    floor = ENTROPY_FLOOR * max(0, 1 - 1.3 * (1 - annealing))  # gone in time for the last quarter to sharpen the policy
-    return ENTROPY_FLOOR * entropy.clamp(max=floor)
+def open_mind(agent: Agent, logits: Tensor, entropy: Tensor) -> Tensor:
+    """Bonuses for discrete actions. Once certain under one attitude, a policy would try nothing under another."""
+    floor = ENTROPY_FLOOR * max(0, 1 - 1.3 * (1 - agent.annealing))  # gone in time for the last quarter
+    # Entropy's pull fades as an action dies out, but a log barrier's does not, so a rare state can still learn.
+    barrier = agent.actions.describe(logits)["probabilities"].clamp(min=1e-30).log().mean(-1)  # flat where masked
+    return ENTROPY_FLOOR * entropy.clamp(max=floor) + agent.annealing * (BARRIER_COEF * barrier + EXTRA_COEF * entropy)
 
 
-def barrier(agent: Agent, logits: Tensor) -> Tensor:
-    """Entropy's pull fades as an action dies out, but this does not, so a rare state can still correct its choice."""
-    probabilities = agent.actions.describe(logits)["probabilities"].clamp(min=1e-30)  # no pull on a masked action
-    return agent.annealing * BARRIER_COEF * probabilities.log().mean(-1)
+def sharpen(agent: Agent, share: float) -> None:
+    """A tail pays for each stray action, so at the end the noise falls, or the logits grow, by exp(NARROWING)."""
+    step = NARROWING * max(0, min(agent.annealing, SHARPENING) - share) / SHARPENING
+    if isinstance(agent.actions, BoxActions):
+        agent.actions.log_std.data -= step
+    else:
+        for weights in agent.actor[-1].parameters():
+            weights.data *= math.exp(step)
+    # A short trace takes any error in what the critics make of the last action for an advantage, and a habit locks in.
+    first, *_ = agent.encoder.parameters()
+    first.data[:, agent.senses.width : -agent.risk_width - agent.args.observe_reward] *= 1 - FORGETTING * share
 
 
 def outcomes(rollout: Rollout, critic: Distribution) -> Array:
@@ -1322,10 +1332,9 @@ class CvarConstraint:
         thresholds, _, labels = np.reshape([episode.attitude for episode in episodes], (-1, 3)).T
         steered = labels > 0
         below = (returns < thresholds)[steered].mean() if self.spread and steered.any() else None
-        if noisy := isinstance(agent.actions, BoxActions):  # the early noise misses a limit whatever the aversion is
-            self.integral = min(self.integral, DRAWN_AVERSION / 2 * self.alpha)
-        if (noisy or self.multiplier < STEEP) and below is not None and self.limit is not None and self.shortfall() < 0:
-            below = 2 * self.alpha  # so v falls. Else it would chase a policy that is too safe, and make it safer still
+        flat = below is not None and self.multiplier < STEEP
+        if flat and self.limit is not None and sample_cvar(np.array(self.returns), self.alpha)[0] > self.limit:
+            below = 3 * self.alpha  # so v falls. Else it would chase a policy that is too safe, and make it safer still
         logs = self.update(returns[steered].tolist(), agent.return_stats.std, progress, below)
         self.load_state_dict({"others": self.recent(self.others, returns[~steered].tolist())})
         agent.survey = Survey([[self.threshold, self.aversion()]], [1.0])
@@ -1343,10 +1352,6 @@ class CvarConstraint:
     def recent(self, old: list[float], new: list[float]) -> list[float]:
         return (old + new)[-max(math.ceil(2 * FEW / self.alpha), len(new)) :]
 
-    def shortfall(self) -> float:
-        cvar, stderr = sample_cvar(np.array(self.returns), self.alpha)
-        return self.spread if self.limit is None else self.limit + 0.75 * stderr - cvar  # aim to the safe side
-
     def update(self, new_returns: list[float], return_std: float, progress: float, below: float | None = None) -> Logs:
         """Move the multiplier and v, given the steered episodes that have just ended, and their share below v."""
         self.returns = self.recent(self.returns, new_returns)
@@ -1359,7 +1364,7 @@ class CvarConstraint:
 
         # The scale comes from the lower tail: a long upper one would inflate a std, and the multiplier would creep.
         self.spread = max(float(np.quantile(self.returns, min(1, 2 * self.alpha))) - cvar, 0.01 * return_std)
-        shortfall = self.shortfall()
+        shortfall = self.spread if self.limit is None else self.limit - cvar
         error = shortfall / (abs(shortfall) + self.spread)
         self.integral += PACES[0] * news * error * (self.alpha + self.integral)
         self.integral = min(max(self.integral, 0.0), MAX_AVERSION * self.alpha)
@@ -1369,10 +1374,10 @@ class CvarConstraint:
             self.threshold = self.choose_threshold(progress)
         else:  # the Lagrangian's slope in v is k (alpha - below). The quantile would lag: returns pile up just above v.
             # But exploration puts many below any v. If k can rise no more, v must go where a met limit would have it.
-            # The gap is bounded, since a v that is too high makes the policy gamble, which widens it.
-            gap = min(np.quantile(self.returns, self.alpha) - cvar, HEADROOM * np.std(self.returns))
-            gap *= self.aversion() == MAX_AVERSION
-            floor = -math.inf if self.limit is None else min(self.limit + gap, np.mean(self.returns))
+            # A v that is too high makes the policy bolder and the gap wider, so that is bounded, and ends halfway.
+            gap = float(min(np.quantile(self.returns, self.alpha) - cvar, HEADROOM * np.std(self.returns)))
+            gap *= self.aversion() == MAX_AVERSION and progress < 0.5
+            floor = -math.inf if self.limit is None else min(self.limit + gap, float(np.mean(self.returns)))
             reach = max(self.threshold - cvar, 0) + 0.02 * return_std  # never 0, or v could not leave a sure return
             slope = max(1 - below / self.alpha, -3)  # bounded, as one bad rollout can put many below
             self.threshold = float(max(self.threshold + PACES[1] * news * slope * reach, floor))
@@ -1473,22 +1478,21 @@ class Survey:
             shares = np.eye(len(means))[np.where(floors >= limit, sure, -np.inf).max(1).argmax()]
         self.shares = shares.tolist()
 
+    def safest(self, alpha: float) -> float:
+        return max((sample_cvar(np.array(returns), alpha)[0] for returns in self.returns), default=-math.inf)
+
     def frontier(self, alpha: float) -> list[dict[str, float]]:
         """The best mean at up to nine CVaRs, from the safest attitude's to the boldest's, at least one error apart."""
         means, floors, _, errors = self.estimates(alpha)
         counts = np.array([len(returns) for returns in self.returns])
         rows: list[dict[str, float]] = []
-        for limit in limits_between_ends(means, floors, 9)[::-1]:
+        for limit in np.linspace(floors[means.argmax()].max(), floors.max(), 9)[::-1]:
             shares = best_mix(means, floors, limit)
             best = (shares @ floors).argmax()
             cvar, stderr, mean = (float(shares @ x) for x in (floors[:, best], errors[:, best], means))
             if shares @ counts * alpha >= FEW and (not rows or cvar + stderr < rows[0]["cvar"]):
                 rows.insert(0, {"cvar": cvar, "cvar_stderr": stderr, "mean": mean})
         return rows
-
-
-def limits_between_ends(means: Array, floors: Array, count: int) -> Array:
-    return np.linspace(floors[means.argmax()].max(), floors.max(), count)
 
 
 # ======================================================================================================================
@@ -2685,17 +2689,17 @@ def take_survey(agent: Agent, constraint: CvarConstraint, steps: float = 0, epis
 def likely_shares(survey: Survey, args: Args, rng: np.random.Generator) -> Array:
     """Thompson sampling: the mean of the best mixes in 45 worlds that the survey's errors leave possible."""
     means, floors, mean_errors, errors = survey.estimates(args.cvar_alpha)
-    limits = limits_between_ends(means, floors, 45) if args.cvar_frontier else np.full(45, args.cvar_limit)
+    low, high = (floors[means.argmax()].max(), floors.max()) if args.cvar_frontier else [args.cvar_limit or 0] * 2
     every = 1 + floors.shape[1] // 64  # that many thresholds are enough here
     luck = rng.normal(size=(45, 2, len(means)))
     floors = floors + (luck[:, 1, :, None] - 1) * errors  # less one error, as the choice will ask for room
-    worlds = zip(means + luck[:, 0] * mean_errors, floors[..., ::every], limits, strict=True)
+    worlds = zip(means + luck[:, 0] * mean_errors, floors[..., ::every], np.linspace(low, high, 45), strict=True)
     return np.mean([best_mix(*world) for world in worlds], 0)
 
 
 def widened(agent: Agent) -> Agent:
-    """A native vector form steps many environments for the price of a few."""
-    cheap = agent.heard.native and not any(agent.senses.images) and not is_given(agent.args, "num_envs")
+    """A native vector form steps many environments for the price of a few. Whoever asked for few has a reason."""
+    cheap = agent.heard.native and not any(agent.senses.images) and Args.num_envs <= agent.args.num_envs < 512
     return agent.having(num_envs=512) if cheap else agent
 
 
@@ -2741,16 +2745,12 @@ def explain_miss(agent: Agent, constraint: CvarConstraint, result: Json) -> None
         calm = play_episodes(greedy) if isinstance(agent.actions, BoxActions) and not args.eval_greedy else []
         if (describe_episodes(greedy, calm) or {}).get("cvar_limit_met"):
             say("Cause: the noise of the actions, without which the limit held. Use --eval-greedy")
-        elif safest(agent) >= args.cvar_limit:
+        elif agent.survey.safest(args.cvar_alpha) >= args.cvar_limit:
             say("Cause: the survey was too coarse. Buy a finer one with --eval-only and more --eval-episodes")
         elif constraint.aversion() == MAX_AVERSION:
             say("Cause: the aversion is at its cap, so the limit may be out of reach. Loosen it, or train longer")
         else:
             say("Cause: nothing that was measured is safe enough. Train on, with --resume and more --total-timesteps")
-
-
-def safest(agent: Agent) -> float:
-    return max((sample_cvar(np.array(x), agent.args.cvar_alpha)[0] for x in agent.survey.returns), default=-math.inf)
 
 
 def frontier_table(rows: list[dict[str, float]]) -> str:
@@ -2932,8 +2932,8 @@ def load_policy(run_dir: str | Path, greedy: bool | None = None, seed: int = 0, 
         agent = agent.having(cvar_limit=cvar_limit)
     if agent.survey.returns:
         agent.survey.choose(limit := agent.args.cvar_limit, agent.args.cvar_alpha)
-        if limit is not None and safest(agent) < limit:
-            say(f"warning: nothing measured meets the CVaR limit of {limit:g}; the safest reaches {safest(agent):.4g}")
+        if limit is not None and (safest := agent.survey.safest(agent.args.cvar_alpha)) < limit:
+            say(f"warning: nothing measured meets the CVaR limit of {limit:g}; the safest reaches {safest:.4g}")
     return Policy(agent, agent.args.eval_greedy if greedy is None else greedy, seed)
 
 

@@ -88,6 +88,7 @@ SOURCE = Path(globals().get("__file__", "recurrent_ppo_modes.py")).absolute()  #
 Logs = dict[str, float]
 Units = tuple[float, float]  # the mean and the std of the return
 Json = dict[str, Any]  # settings, infos, summaries and checkpoints
+EMPTY = np.zeros(0)
 
 
 class Default(float): ...  # marks a setting that nobody has given
@@ -365,9 +366,6 @@ def make_critic(width: int) -> nn.Sequential:
 def make_optimizer(agent: Agent) -> Optimizer:
     """Any optimiser, with any parameter groups: annealing, clipping and the guard against NaN hold for all."""
     return Adam(agent.parameters(), agent.args.learning_rate, eps=1e-5, fused=True)
-
-
-EMPTY = np.zeros(0)
 
 
 class Rollout(NamedTuple):

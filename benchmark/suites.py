@@ -161,7 +161,7 @@ MACHINE_LIMIT = 17
 RISKS: dict[str, tuple[float, str, tuple[float, ...]]] = {
     "Venture": (0.2, "4e5", (3,)),
     "FaintEdge": (0.05, "2e6", FAINT_LIMITS),
-    "Betting": (0.2, "1e6", BETTING_LIMITS),
+    "Betting": (0.2, "2e6", BETTING_LIMITS),
     "Machine": (0.05, "2e6", (MACHINE_LIMIT,)),
     "CliffWalking": (0.1, "1e6", (-140,)),
     "Newsvendor": (0.05, "1e6", (2,)),

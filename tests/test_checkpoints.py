@@ -113,7 +113,8 @@ def test_a_checkpoint_of_every_format_opens_whole(script, folder, version, monke
             assert not state[name][:, -39:-27].any()
             state[name] = torch.cat([state[name][:, :-39], state[name][:, -27:]], 1)
     torch.testing.assert_close(states, saved["optimizer"]["state"])
-    assert script.train(script.saved_args("run", resume=True, total_timesteps=2500))["global_step"] >= 2500
+    more = saved["counters"]["global_step"] + 200
+    assert script.train(script.saved_args("run", resume=True, total_timesteps=more))["global_step"] >= more
 
 
 def test_zeroed_bytes_are_noticed(script):

@@ -185,12 +185,13 @@ def test_aversion_starts_high_only_if_the_limit_is_missed(distributional):
     assert missed.aversion() > distributional.FIRST_AVERSION and held.aversion() == 0
 
 
-def test_at_the_cap_the_threshold_goes_where_a_met_limit_would_have_it(distributional):
+@pytest.mark.parametrize(("progress", "gap"), [(0.4, 12.75), (0.6, 0)])
+def test_at_the_cap_an_early_threshold_goes_where_a_met_limit_would_have_it(distributional, progress, gap):
     """The quantile 24.75 lies 12.75 above the CVaR."""
     constraint = distributional.CvarConstraint(20.0, 0.25)
     constraint.integral = 0.25 * distributional.MAX_AVERSION
-    constraint.update(list(range(100)), 30.0, 0.5, below=1.0)
-    assert constraint.threshold == pytest.approx(20 + 12.75)
+    constraint.update(list(range(100)), 30.0, progress, below=1.0)
+    assert constraint.threshold == pytest.approx(20 + gap)
 
 
 @pytest.mark.parametrize(("limit", "multiplier", "sign"), [(15.0, 1, 1), (5.0, 1, -1), (5.0, 3, 1)])
@@ -206,13 +207,10 @@ def test_the_threshold_falls_while_the_policy_is_too_safe_and_the_frontier_flat(
     assert np.sign(constraint.threshold - 16) == sign
 
 
-@pytest.mark.parametrize(("act", "capped"), [("box", True), ("discrete", False)])
-def test_the_noise_of_box_actions_does_not_wind_the_aversion_up(distributional, act, capped):
-    agent = make_agent(distributional, env_id="Toy-v0", env_kwargs={"act": act}, cvar_limit=0.0)
-    constraint = distributional.CvarConstraint(0.0, 0.1)
-    constraint.integral = 80.0
-    constraint.steer(agent, [], 0.5)
-    assert constraint.integral == (5 if capped else 80)
+def test_the_multiplier_rests_where_the_cvar_is_at_the_limit(distributional):
+    constraint = distributional.CvarConstraint(12.0, 0.25)
+    constraint.integral = 3.0
+    assert constraint.update(list(range(100)), 30.0, 0.5)["train/cvar_multiplier"] == pytest.approx(3)
 
 
 def test_only_steered_episodes_reach_the_highest_aversion(distributional):
@@ -243,13 +241,13 @@ def test_the_barrier_pulls_on_an_action_that_has_died_out_but_not_on_a_masked_on
     agent = make_agent(distributional, env_id="Acrobot-v1", cvar_limit=0.0)
     agent.annealing = 0.5
     logits = torch.tensor([[0, -30, -1e9]], requires_grad=True)
-    distributional.barrier(agent, logits).sum().backward()
+    distributional.open_mind(agent, logits, torch.zeros(1)).sum().backward()
     assert logits.grad[0].tolist() == pytest.approx([-0.005 / 3, 0.005 / 3, 0])
 
 
 @pytest.mark.parametrize("limit", [0.0, None])
 def test_the_barrier_enters_the_loss_under_a_limit_alone(distributional, limit, monkeypatch):
-    agent = make_agent(distributional, cvar_limit=limit)
+    agent = make_agent(distributional, cvar_limit=limit, vf_coef=0.5)
     (rollout,) = rollouts(distributional, agent)
     batch = make_batch(distributional, agent, rollout)
     loss, _ = distributional.ppo_loss(agent, batch, rollout.first_state)
@@ -270,25 +268,61 @@ def test_under_a_limit_the_logits_grow_in_the_last_tenth(distributional, limit, 
 
 
 @pytest.mark.parametrize(("annealing", "pulled"), [(1, [0.3, 0]), (0.2, [0, 0])])
-def test_only_a_nearly_certain_policy_is_pulled_back_and_not_at_the_end(distributional, annealing, pulled):
-    entropy = torch.tensor([0.01, 0.6], requires_grad=True)
-    distributional.open_mind(entropy, annealing).sum().backward()
-    assert entropy.grad.tolist() == pytest.approx(pulled)
+def test_a_nearly_certain_policy_is_pulled_back_the_most_and_not_at_the_end(distributional, annealing, pulled):
+    agent, entropy = make_agent(distributional, cvar_limit=0.0), torch.tensor([0.01, 0.6], requires_grad=True)
+    agent.annealing = annealing
+    distributional.open_mind(agent, torch.zeros(2, 2), entropy).sum().backward()
+    assert entropy.grad.tolist() == pytest.approx(np.add(pulled, 0.02 * annealing))
+
+
+def test_under_a_limit_box_actions_keep_their_noise_until_the_last_tenth(distributional):
+    agent = make_agent(distributional, env_id="Pendulum-v1", cvar_limit=0.0)
+    before = agent.actions.log_std.item()
+    for share, fall in (0.5, 0), (0.1, 0), (0.05, 0.75), (0, 1.5):
+        agent.anneal(share)
+        assert agent.actions.log_std.item() == pytest.approx(before - fall)
 
 
 @pytest.mark.parametrize(
-    ("flags", "epochs"), [("", 4), ("--cvar-limit 0", 2), ("--cvar-frontier --update-epochs 4", 4)]
+    ("settings", "faded"),
+    [({}, [4, 5]), ({"observe_reward": True}, [4, 5]), ({"core": "none"}, []), ({"cvar_limit": None}, [])],
 )
-def test_a_limit_has_its_own_default_of_epochs(distributional, flags, epochs, monkeypatch):
+def test_under_a_limit_only_the_weights_from_the_last_action_fade(distributional, settings, faded):
+    """CartPole has four observations and two actions."""
+    agent = make_agent(distributional, **{"cvar_limit": 0.0} | settings)
+    expected = agent.encoder[0].weight.detach().clone()
+    expected[:, faded] *= 0.9
+    agent.anneal(0.5)
+    torch.testing.assert_close(agent.encoder[0].weight.detach(), expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", (32, 4, 0.5)),
+        ("--cvar-limit 0", (64, 2, 5)),
+        ("--cvar-frontier --num-envs 32 --update-epochs 4 --vf-coef 0.5", (32, 4, 0.5)),
+    ],
+)
+def test_a_limit_has_its_own_defaults(distributional, flags, expected, monkeypatch):
     monkeypatch.setattr("sys.argv", ["script", *flags.split()])
-    assert distributional.parse_args().update_epochs == epochs
+    args = distributional.parse_args()
+    assert (args.num_envs, args.update_epochs) == expected[:2]
+    assert args.vf_coef == (expected[2] if distributional is quantile else 0.5)
+
+
+@pytest.mark.parametrize(("given", "played"), [({}, 512), ({"num_envs": 8}, 8), ({"num_envs": 600}, 600)])
+def test_a_survey_widens_a_native_vector_form_unless_few_were_asked_for(distributional, given, played):
+    agent = distributional.new_agent(distributional.Args(cvar_limit=0.0, **given))
+    agent.heard.native = True
+    assert distributional.widened(agent).args.num_envs == played
 
 
 def test_one_disaster_does_not_lift_the_threshold_to_the_mean(distributional):
     """One return of -400 among 99 of 100 has a std of 49.7, and puts the quantile 100 above the CVaR."""
     constraint = distributional.CvarConstraint(20.0, 0.05)
     constraint.integral = 0.05 * distributional.MAX_AVERSION
-    constraint.update([-400.0] + [100.0] * 99, 30.0, 0.5, below=1.0)
+    constraint.update([-400.0] + [100.0] * 99, 30.0, 0.4, below=1.0)
     assert constraint.threshold == pytest.approx(20 + 0.7 * 500 * np.sqrt(0.01 * 0.99))
 
 
