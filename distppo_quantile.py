@@ -1280,7 +1280,8 @@ def sharpen(agent: Agent, share: float) -> None:
             weights.data *= math.exp(step)
     # A short trace takes any error in what the critics make of the last action for an advantage, and a habit locks in.
     first, *_ = agent.encoder.parameters()
-    first.data[:, agent.senses.width : -agent.risk_width - agent.args.observe_reward] *= 1 - FORGETTING * share
+    pace = share * min(1, agent.args.learning_rate / Args.learning_rate)  # no faster than they can be learned
+    first.data[:, agent.senses.width : -agent.risk_width - agent.args.observe_reward] *= 1 - FORGETTING * pace
 
 
 def outcomes(rollout: Rollout, critic: Distribution) -> Array:
@@ -2659,9 +2660,8 @@ def play_episodes(agent: Agent, stream: int = 2) -> list[Episode]:
 
 def survey_attitudes(run: Run, constraint: CvarConstraint) -> None:
     """After training, measure the attitudes and choose among them, if there are any and their episodes end."""
-    agent = run.agent
-    if agent.survey.attitudes and not agent.survey.returns and constraint.returns:
-        agent.survey = take_survey(agent, constraint, steps=SURVEY_COST * run.global_step)
+    if run.agent.survey.attitudes and not run.agent.survey.returns and constraint.returns:
+        run.agent.survey = take_survey(run.agent, constraint, steps=SURVEY_COST * run.global_step)
         run.save()
 
 
@@ -2713,7 +2713,7 @@ def final_episodes(agent: Agent, trained_steps: int) -> list[Episode]:
     if agent.survey.returns:  # the limit may have changed since the survey
         agent.survey.choose(args.cvar_limit, args.cvar_alpha)
     episodes = play_episodes(agent)
-    if risk_width(args) and args.eval_episodes == Args.eval_episodes and "eval_episodes" not in args.typed:
+    if risk_width(args) and not is_given(args, "eval_episodes"):
         first, most = (episodes_within(cost * trained_steps, episodes) for cost in VERDICT_COSTS)
         wanted = min(first, math.ceil(1000 / args.cvar_alpha))
         while (more := min(wanted, most) - len(episodes)) > 0:

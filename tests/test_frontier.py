@@ -296,6 +296,14 @@ def test_under_a_limit_only_the_weights_from_the_last_action_fade(distributional
     torch.testing.assert_close(agent.encoder[0].weight.detach(), expected)
 
 
+@pytest.mark.parametrize(("rate", "kept"), [(3e-4, 0.98), (3e-3, 0.8), (0.1, 0.8)])
+def test_those_weights_fade_no_faster_than_they_are_learned(distributional, rate, kept):
+    agent = make_agent(distributional, cvar_limit=0.0, learning_rate=rate)
+    before = agent.encoder[0].weight[0, 4].item()
+    agent.anneal(1)
+    assert agent.encoder[0].weight[0, 4].item() == pytest.approx(kept * before)
+
+
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
