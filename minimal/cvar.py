@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: MIT
 """Recurrent PPO with twin quantile critics, for the highest mean return G such that CVaR_alpha(G) >= a limit.
 
-    python cvar.py --env-id benchmark.envs:Venture-v0 --gamma 1 --cvar-alpha 0.2 --cvar-limit 0
+    python -m minimal.cvar --env-id benchmark.envs:Venture-v0 --gamma 1 --cvar-alpha 0.2 --cvar-limit 0
 
 CVaR(G), the mean of the worst share alpha of episodes, is the highest v - E[(v - G)+] / alpha over thresholds v
 (Rockafellar and Uryasev 2000). So the best policy under the limit maximises E[G - k (v - G)+] for some v and some

@@ -46,8 +46,9 @@ def test_every_command_runs(page, monkeypatch):
             flags = [flag.replace('steps": 2000', 'steps": 9') for flag in flags]
             small = [] if "--eval-only" in flags else ["--total-timesteps", 1, "--num-envs", 2, "--eval-episodes", 1]
             assert command_line(SCRIPTS[first], *flags, *small) == 0
-        elif first.startswith("minimal/"):
-            short = load_module(ROOT / first)
+        elif first.startswith("minimal/") or flags[0].startswith("minimal."):
+            assert first == "-m" or "benchmark." not in str(flags), "only -m puts the working folder on the path"
+            short = importlib.import_module(flags.pop(0)) if first == "-m" else load_module(ROOT / first)
             small = ["--total-timesteps", "1", "--num-envs", "2", "--num-steps", "8", "--eval-episodes", "1"]
             assert short.train(tyro.cli(short.Args, args=[*flags, *small]))["eval"]
         elif flags[0] == "distppo_tools":
