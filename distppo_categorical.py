@@ -234,18 +234,17 @@ def train(args: Args, callback: Callable[[int, Logs], object] | None = None) -> 
 def ppo(run: Run, agent: Agent, constraint: CvarConstraint | None, callback: Callable | None) -> None:
     """Schulman et al. 2017, arxiv.org/abs/1707.06347."""
     args = agent.args
-    optimizer = run.optimizer
-    first_rates = [group["lr"] for group in optimizer.param_groups]
+    first_rates = [group["lr"] for group in run.optimizer.param_groups]
     with run.training() as (envs, player):
         while (progress := run.global_step / args.total_timesteps) < 1:
             agent.anneal(1 - progress if args.anneal_lr else 1)
-            for group, rate in zip(optimizer.param_groups, first_rates, strict=True):
+            for group, rate in zip(run.optimizer.param_groups, first_rates, strict=True):
                 group["lr"] = rate * agent.annealing
 
             # 1. Play. 2. Compute advantages and targets. 3. Learn.
             rollout = collect_rollout(player, envs, args.num_steps)
             batch, logs = make_batch(agent, rollout, constraint)
-            records = update(agent, optimizer, batch, rollout.first_state)
+            records = update(agent, run.optimizer, batch, rollout.first_state)
 
             # 4. Only now change what the network will see, so that the update has replayed exactly what was played.
             agent.observation_stats.update(rollout.observations[rollout.real])
@@ -885,7 +884,7 @@ class Player:
         parts += risk_inputs(self, xp)
         return torch.cat([agent.tensor(part) for part in parts], 1)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def act(self, observations: Array, pixels: Array | None = None, masks: Array | None = None) -> Acted:
         """The network's inputs, its features, and actions for the environments."""
         agent = self.agent
@@ -951,6 +950,8 @@ class Senses(nn.Module):
 
     def forward(self, inputs: Tensor, pixels: Any = None) -> Tensor:
         """[..., input size], [..., size of the images] -> [..., width + the inputs that follow the observation]."""
+        if not any(self.images) and all(type(encoder) is nn.Flatten for encoder in self.encoders):
+            return inputs  # as the loop would, which takes 3% of a run
         rest = inputs.flatten(end_dim=-2)
         seen = []
         for part, shape, image, encoder in zip(self.parts, self.shapes, self.images, self.encoders, strict=True):
@@ -1125,14 +1126,12 @@ class DiscreteActions(nn.Module):
 
     def sample(self, logits: Tensor | Array, rng: Chance) -> tuple[Array, Array]:
         """An action as the loss takes it, one-hot, and as the environment does."""
-        scores = torch.as_tensor(logits).cpu()
+        scores = as_array(logits)
         if isinstance(rng, np.random.Generator):
-            scores = scores + torch.from_numpy(rng.gumbel(size=scores.shape))  # the argmax is then a softmax sample
-        parts = scores.split(self.sizes, -1)
-        if isinstance(rng, torch.Generator):
-            picks = np.hstack([torch.multinomial(part.softmax(-1), 1).numpy() for part in parts])
-        else:
-            picks = np.column_stack([part.numpy().argmax(1) for part in parts])
+            scores = scores + rng.gumbel(size=scores.shape)  # the argmax is then a softmax sample
+        elif rng:  # the same noise from torch
+            scores = scores - torch.empty(scores.shape).exponential_(generator=rng).log().numpy()
+        picks = np.array([scores[:, i : i + n].argmax(1) for i, n in zip(self.offsets, self.sizes, strict=True)]).T
         return one_hot(picks + self.offsets, self.width), as_member(self.space, picks + self.starts)
 
     def log_prob_and_entropy(self, logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -1267,7 +1266,6 @@ DRAWN_AVERSION = 100  # the most in an episode that is not steered: stricter one
 FIRST_AVERSION = 10  # once the limit is missed; from 0, caution would come when the policy has ceased to explore
 DRAW_SHARES = (0.5, 0.7, 0.1)  # steered episodes; of the others, those with a v near the limit, and those with k = 0
 HEADROOM = 0.7  # the best v lies up to so many std above the limit, and the closer the tighter the limit is
-STEEP = 2  # a multiplier, in mean per unit of CVaR; beyond it, a lower v would leave only policies that do nothing
 JITTER = 0.1  # of a drawn v, as a share of its spread, so that the network learns the neighbours too
 PACES = (0.5, 0.2)  # of k and of v, for each renewal of the recent episodes; faster, they would follow the noise
 ENTROPY_FLOOR = 0.3  # about one action in ten that is not the favourite; also the weight of its bonus
@@ -1390,9 +1388,6 @@ class CvarConstraint:
         thresholds, _, labels = np.reshape([episode.attitude for episode in episodes], (-1, 3)).T
         steered = labels > 0
         below = (returns < thresholds)[steered].mean() if self.spread and steered.any() else None
-        flat = below is not None and self.multiplier < STEEP
-        if flat and self.limit is not None and sample_cvar(np.array(self.returns), self.alpha)[0] > self.limit:
-            below = 3 * self.alpha  # so v falls. Else it would chase a policy that is too safe, and make it safer still
         logs = self.update(returns[steered].tolist(), agent.return_stats.std, progress, below)
         self.load_state_dict({"others": self.recent(self.others, returns[~steered].tolist())})
         agent.survey = Survey([[self.threshold, self.aversion()]], [1.0])
@@ -1514,11 +1509,11 @@ class Survey:
         thresholds = np.unique([np.quantile(returns, levels, method="lower") for returns in self.returns])
         rows = []
         for returns in map(np.array, self.returns):
-            floors = thresholds - (thresholds - returns[:, None]).clip(min=0) / alpha  # [episodes, V]
-            error = floors.std(0) / math.sqrt(len(returns))
+            samples = (v - (v - returns).clip(min=0) / alpha for v in thresholds)  # all at once could take gigabytes
+            floors, error = np.transpose([(x.mean(), x.std() / math.sqrt(len(x))) for x in samples])
             if len(returns) * alpha < 2 * FEW:  # so few may lack the tail, and the next may be the worst of all
                 error = np.hypot(error, (thresholds - thresholds[0]) / alpha / len(returns))
-            rows.append((returns.mean(), floors.mean(0), returns.std() / math.sqrt(len(returns)), error))
+            rows.append((returns.mean(), floors, returns.std() / math.sqrt(len(returns)), error))
         return [np.array(column) for column in zip(*rows, strict=True)]
 
     def choose(self, limit: float | None, alpha: float) -> None:
@@ -1535,9 +1530,6 @@ class Survey:
         if sure.max() < limit <= floors.max():  # never one that was seen to miss, while another was seen to meet it
             shares = np.eye(len(means))[np.where(floors >= limit, sure, -np.inf).max(1).argmax()]
         self.shares = shares.tolist()
-
-    def safest(self, alpha: float) -> float:
-        return max((sample_cvar(np.array(returns), alpha)[0] for returns in self.returns), default=-math.inf)
 
     def frontier(self, alpha: float) -> list[dict[str, float]]:
         """The best mean at up to nine CVaRs, from the safest attitude's to the boldest's, at least one error apart."""
@@ -1573,6 +1565,7 @@ SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIG
 MEAN_TOLERANCE = 0.05  # of the returns' std: a larger error in the critics' mean draws a warning
 SURVEY_COST = 0.5  # the steps of the survey, as a share of those of training
 VERDICT_COSTS = (0.25, 1.0)  # likewise for the final evaluation: at first, and at most while the verdict is open
+MAX_ROUND = 50_000  # episodes in a round of the survey, since the checkpoint keeps every return
 
 
 class SettingError(ValueError):
@@ -1751,8 +1744,6 @@ def as_array(value: object) -> Array:
 
 def conform(space: Any, value: Any) -> Any:
     """An observation in the shapes and dtypes of its space, unless that would change its meaning."""
-    if type(value) is Array and value.shape == space.shape and value.dtype == space.dtype:
-        return value
     if isinstance(space, spaces.Dict):
         if missing := [key for key in space if not isinstance(value, Mapping) or key not in value]:
             raise ValueError(f"an observation without the key {missing[0]!r}, where {space} is declared")
@@ -2121,8 +2112,8 @@ def info_tags(args: Args) -> list[str]:
     return [f"{kind}/{key}" for kind in ("info", "final_info") for key in args.log_info]
 
 
-def describe_infos(sums: Array, counts: Array, args: Args) -> Logs:
-    return {tag: float(x / count) for tag, x, count in zip(info_tags(args), sums, counts, strict=True) if count}
+def describe_infos(totals: Array, args: Args) -> Logs:
+    return {tag: float(x / count) for tag, x, count in zip(info_tags(args), *totals, strict=True) if count}
 
 
 def describe_update(records: list[dict[str, Tensor]], args: Args) -> Logs:
@@ -2399,7 +2390,7 @@ class Run:
         logs["charts/learning_rate"] = self.optimizer.param_groups[0]["lr"]
         logs["train/return_std"] = self.agent.return_stats.std
         logs |= {f"train/{name}": float((1.0 * x[rollout.real]).mean()) for name, x in rollout.own.items()}
-        logs |= describe_infos(np.nansum(rollout.infos, (0, 1)), np.isfinite(rollout.infos).sum((0, 1)), self.args)
+        logs |= describe_infos(np.nansum([rollout.infos, np.isfinite(rollout.infos)], (1, 2)), self.args)
         if returns := [episode.total_reward for episode in rollout.episodes]:
             self.recent_returns.extend(returns)
             logs["charts/episodic_return"] = float(np.mean(returns))
@@ -2576,9 +2567,7 @@ class OneAttitude(CvarConstraint):
     """The limit of formats 1 and 2: every episode plays the steered attitude, and no survey follows."""
 
     SAVED = CvarConstraint.SAVED[:4]
-
-    def draw(self, rng: np.random.Generator, count: int) -> Array:
-        return np.zeros((count, 0))
+    draw = Survey().draw  # of no attitude
 
     def steer(self, agent: Agent, episodes: list[Episode], progress: float) -> Logs:
         return self.update([episode.discounted_return for episode in episodes], agent.return_stats.std, progress)
@@ -2726,35 +2715,48 @@ def survey_attitudes(run: Run, constraint: CvarConstraint) -> None:
 
 
 def take_survey(agent: Agent, constraint: CvarConstraint, steps: float = 0, episodes: int = 0) -> Survey:
-    """Six rounds, of so many steps or episodes in all. Two are even, and the rest go to those that may be the best."""
+    """Six rounds, of so many steps or episodes in all. One is even, and the rest go to those that may be the best."""
     args = agent.args
     rng = np.random.default_rng(args.seed)
     trial = widened(agent).having(eval_env_kwargs="{}", eval_episodes=16)  # held-out settings choose nothing
-    count = episodes // 6 or min(episodes_within(steps / 6, play_episodes(trial, 5)), 20_000)
-    attitudes = constraint.candidates(rng)[: max(1, int(2 * count * args.cvar_alpha / FEW))]  # all that it can measure
-    trial.survey = Survey(attitudes, [1 / len(attitudes)] * len(attitudes))
+    count = episodes // 6 or min(episodes_within(steps / 6, play_episodes(trial, 5)), MAX_ROUND)
+    measurable = max(1, int(2 * count * args.cvar_alpha / FEW))
+    attitudes = constraint.candidates(rng)[: min(measurable, 32 if args.cvar_frontier else 20)]
+    weights: Array = np.ones(len(attitudes))
     returns: dict[int, list[float]] = {}
     for number in range(6):
+        trial.survey = Survey(attitudes, (weights / weights.sum()).tolist())
         played = play_episodes(trial.having(eval_episodes=max(count, 1)), stream=6 + number)
-        count = episodes // 6 or min(episodes_within(steps / 6, played), 20_000)
+        count = episodes // 6 or min(episodes_within(steps / 6, played), MAX_ROUND)
         for episode in played:
             returns.setdefault(int(episode.attitude[2]), []).append(episode.discounted_return)
         survey = Survey([attitudes[label] for label in returns], returns=list(returns.values()), wariness=2)
-        if number:
-            trial.survey.shares = np.bincount(list(returns), likely_shares(survey, args, rng), len(attitudes)).tolist()
+        weights = np.bincount(list(returns), episode_weights(survey, args, rng, (5 - number) / 6), len(attitudes))
+        if number == 0 and args.cvar_limit is not None:
+            attitudes += loosened(survey, args.cvar_limit, args.cvar_alpha)
+            weights = np.append(weights, [weights.sum()] * (len(attitudes) - len(weights)))
     survey.choose(args.cvar_limit, args.cvar_alpha)
     return survey
 
 
-def likely_shares(survey: Survey, args: Args, rng: np.random.Generator) -> Array:
-    """Thompson sampling: the mean of the best mixes in 45 worlds that the survey's errors leave possible."""
+def loosened(survey: Survey, limit: float, alpha: float) -> list[list[float]]:
+    """A learned policy keeps its distance from v. So lower v by the room to spare, in the three mildest with any."""
+    cvars, errors = np.transpose([sample_cvar(np.array(returns), alpha) for returns in survey.returns])
+    rooms = (cvars - SURE * errors - limit).tolist()
+    attitudes = [[v - room, k] for (v, k), room in zip(survey.attitudes, rooms, strict=True) if k and room > 0]
+    return sorted(attitudes, key=lambda attitude: attitude[1])[:3]
+
+
+def episode_weights(survey: Survey, args: Args, rng: np.random.Generator, doubt: float) -> Array:
+    """Thompson sampling: from the best mixes in 45 worlds, which differ by `doubt` times the survey's errors."""
     means, floors, mean_errors, errors = survey.estimates(args.cvar_alpha)
     low, high = (floors[means.argmax()].max(), floors.max()) if args.cvar_frontier else [args.cvar_limit or 0] * 2
-    every = 1 + floors.shape[1] // 64  # that many thresholds are enough here
-    luck = rng.normal(size=(45, 2, len(means)))
+    stds = errors[range(len(means)), floors.argmax(1)] * np.sqrt([len(returns) for returns in survey.returns])
+    luck = doubt * rng.normal(size=(45, 2, len(means)))
     floors = floors + (luck[:, 1, :, None] - 1) * errors  # less one error, as the choice will ask for room
-    worlds = zip(means + luck[:, 0] * mean_errors, floors[..., ::every], np.linspace(low, high, 45), strict=True)
-    return np.mean([best_mix(*world) for world in worlds], 0)
+    worlds = zip(means + luck[:, 0] * mean_errors, floors, np.linspace(low, high, 45), strict=True)
+    shares = np.mean([best_mix(*world) for world in worlds], 0)
+    return shares * (stds + (shares @ stds / 5 or 1))  # a noisy part of a mix needs more episodes, a calm one some
 
 
 def widened(agent: Agent) -> Agent:
@@ -2805,7 +2807,7 @@ def explain_miss(agent: Agent, constraint: CvarConstraint, result: Json) -> None
         calm = play_episodes(greedy) if isinstance(agent.actions, BoxActions) and not args.eval_greedy else []
         if (describe_episodes(greedy, calm) or {}).get("cvar_limit_met"):
             say("Cause: the noise of the actions, without which the limit held. Use --eval-greedy")
-        elif agent.survey.safest(args.cvar_alpha) >= args.cvar_limit:
+        elif agent.survey.returns and agent.survey.estimates(args.cvar_alpha)[1].max() >= args.cvar_limit:
             say("Cause: the survey was too coarse. Buy a finer one with --eval-only and more --eval-episodes")
         elif constraint.aversion() == MAX_AVERSION:
             say("Cause: the aversion is at its cap, so the limit may be out of reach. Loosen it, or train longer")
@@ -2846,9 +2848,8 @@ def describe_episodes(agent: Agent, episodes: list[Episode]) -> Json | None:
     discounted = [episode.discounted_return for episode in episodes]
     predicted = agent.predict(first_features(agent, episodes))
     pooled = Distribution(predicted.values.ravel(), predicted.probs.ravel() / len(episodes))  # as starts differ too
-    alpha = agent.args.cvar_alpha
     limit = agent.args.cvar_limit
-    cvar, stderr = sample_cvar(np.array(discounted), alpha)
+    cvar, stderr = sample_cvar(np.array(discounted), agent.args.cvar_alpha)
     result = {
         "returns": returns,
         "discounted_returns": discounted,
@@ -2857,16 +2858,15 @@ def describe_episodes(agent: Agent, episodes: list[Episode]) -> Json | None:
         "std": float(np.std(returns)),
         "predicted_mean": float(predicted.mean().mean()),
         "predicted_std": float(pooled.std()),
-        "predicted_cvar": float(pooled.cvar(alpha)),
+        "predicted_cvar": float(pooled.cvar(agent.args.cvar_alpha)),
         "cvar": cvar,
         "cvar_stderr": stderr,
         "cvar_limit_met": None if limit is None else cvar >= limit or math.isclose(cvar, limit),
     }
     if limit is not None:
         result["cvar_verdict"] = verdict(cvar, stderr, len(episodes), agent.args)
-        result["undiscounted_cvar"] = sample_cvar(np.array(returns), alpha)[0]
-    sums, counts = np.sum([episode.infos for episode in episodes], 0)
-    return result | describe_infos(sums, counts, agent.args)
+        result["undiscounted_cvar"] = sample_cvar(np.array(returns), agent.args.cvar_alpha)[0]
+    return result | describe_infos(np.sum([episode.infos for episode in episodes], 0), agent.args)
 
 
 def report(result: Json, episodes: list[Episode], args: Args) -> str:
@@ -2992,7 +2992,7 @@ def load_policy(run_dir: str | Path, greedy: bool | None = None, seed: int = 0, 
         agent = agent.having(cvar_limit=cvar_limit)
     if agent.survey.returns:
         agent.survey.choose(limit := agent.args.cvar_limit, agent.args.cvar_alpha)
-        if limit is not None and (safest := agent.survey.safest(agent.args.cvar_alpha)) < limit:
+        if limit is not None and (safest := agent.survey.estimates(agent.args.cvar_alpha)[1].max()) < limit:
             say(f"warning: nothing measured meets the CVaR limit of {limit:g}; the safest reaches {safest:.4g}")
     return Policy(agent, agent.args.eval_greedy if greedy is None else greedy, seed)
 

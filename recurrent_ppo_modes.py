@@ -209,18 +209,17 @@ def train(args: Args, callback: Callable[[int, Logs], object] | None = None) -> 
 def ppo(run: Run, agent: Agent, window: Window, callback: Callable | None) -> None:
     """Schulman et al. 2017, arxiv.org/abs/1707.06347."""
     args = agent.args
-    optimizer = run.optimizer
-    first_rates = [group["lr"] for group in optimizer.param_groups]
+    first_rates = [group["lr"] for group in run.optimizer.param_groups]
     with run.training() as (envs, player):
         while (progress := run.global_step / args.total_timesteps) < 1:
             agent.anneal(1 - progress if args.anneal_lr else 1)
-            for group, rate in zip(optimizer.param_groups, first_rates, strict=True):
+            for group, rate in zip(run.optimizer.param_groups, first_rates, strict=True):
                 group["lr"] = rate * agent.annealing
 
             # 1. Play. 2. Compute advantages and targets. 3. Learn.
             rollout = collect_rollout(player, envs, args.num_steps)
             batch, logs = make_batch(agent, rollout)
-            records = update(agent, optimizer, batch, rollout.states, window.length)
+            records = update(agent, run.optimizer, batch, rollout.states, window.length)
 
             # 4. Only now change what the network will see, so that the update has replayed exactly what was played.
             agent.observation_stats.update(rollout.observations[rollout.real])
@@ -767,7 +766,7 @@ class Player:
             parts.append(xp.asinh(self.last_rewards[:, None] / (math.hypot(stats.mean, stats.std) or math.inf)))
         return torch.cat([agent.tensor(part) for part in parts], 1)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def act(self, observations: Array, pixels: Array | None = None, masks: Array | None = None) -> Acted:
         """The network's inputs, its features, and actions for the environments."""
         agent = self.agent
@@ -827,6 +826,8 @@ class Senses(nn.Module):
 
     def forward(self, inputs: Tensor, pixels: Any = None) -> Tensor:
         """[..., input size], [..., size of the images] -> [..., width + the inputs that follow the observation]."""
+        if not any(self.images) and all(type(encoder) is nn.Flatten for encoder in self.encoders):
+            return inputs  # as the loop would, which takes 3% of a run
         rest = inputs.flatten(end_dim=-2)
         seen = []
         for part, shape, image, encoder in zip(self.parts, self.shapes, self.images, self.encoders, strict=True):
@@ -1203,14 +1204,12 @@ class DiscreteActions(nn.Module):
 
     def sample(self, logits: Tensor | Array, rng: Chance) -> tuple[Array, Array]:
         """An action as the loss takes it, one-hot, and as the environment does."""
-        scores = torch.as_tensor(logits).cpu()
+        scores = as_array(logits)
         if isinstance(rng, np.random.Generator):
-            scores = scores + torch.from_numpy(rng.gumbel(size=scores.shape))  # the argmax is then a softmax sample
-        parts = scores.split(self.sizes, -1)
-        if isinstance(rng, torch.Generator):
-            picks = np.hstack([torch.multinomial(part.softmax(-1), 1).numpy() for part in parts])
-        else:
-            picks = np.column_stack([part.numpy().argmax(1) for part in parts])
+            scores = scores + rng.gumbel(size=scores.shape)  # the argmax is then a softmax sample
+        elif rng:  # the same noise from torch
+            scores = scores - torch.empty(scores.shape).exponential_(generator=rng).log().numpy()
+        picks = np.array([scores[:, i : i + n].argmax(1) for i, n in zip(self.offsets, self.sizes, strict=True)]).T
         return one_hot(picks + self.offsets, self.width), as_member(self.space, picks + self.starts)
 
     def log_prob_and_entropy(self, logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -1524,8 +1523,6 @@ def as_array(value: object) -> Array:
 
 def conform(space: Any, value: Any) -> Any:
     """An observation in the shapes and dtypes of its space, unless that would change its meaning."""
-    if type(value) is Array and value.shape == space.shape and value.dtype == space.dtype:
-        return value
     if isinstance(space, spaces.Dict):
         if missing := [key for key in space if not isinstance(value, Mapping) or key not in value]:
             raise ValueError(f"an observation without the key {missing[0]!r}, where {space} is declared")
@@ -1889,8 +1886,8 @@ def info_tags(args: Args) -> list[str]:
     return [f"{kind}/{key}" for kind in ("info", "final_info") for key in args.log_info]
 
 
-def describe_infos(sums: Array, counts: Array, args: Args) -> Logs:
-    return {tag: float(x / count) for tag, x, count in zip(info_tags(args), sums, counts, strict=True) if count}
+def describe_infos(totals: Array, args: Args) -> Logs:
+    return {tag: float(x / count) for tag, x, count in zip(info_tags(args), *totals, strict=True) if count}
 
 
 def describe_update(records: list[dict[str, Tensor]], args: Args) -> Logs:
@@ -2164,7 +2161,7 @@ class Run:
         logs["charts/learning_rate"] = self.optimizer.param_groups[0]["lr"]
         logs["train/return_std"] = self.agent.return_stats.std
         logs |= {f"train/{name}": float((1.0 * x[rollout.real]).mean()) for name, x in rollout.own.items()}
-        logs |= describe_infos(np.nansum(rollout.infos, (0, 1)), np.isfinite(rollout.infos).sum((0, 1)), self.args)
+        logs |= describe_infos(np.nansum([rollout.infos, np.isfinite(rollout.infos)], (1, 2)), self.args)
         if returns := [episode.total_reward for episode in rollout.episodes]:
             self.recent_returns.extend(returns)
             logs["charts/episodic_return"] = float(np.mean(returns))
@@ -2464,8 +2461,7 @@ def describe_episodes(agent: Agent, episodes: list[Episode]) -> Json | None:
         "std": float(np.std(returns)),
         "predicted_mean": float(predicted.mean()),
     }
-    sums, counts = np.sum([episode.infos for episode in episodes], 0)
-    return result | describe_infos(sums, counts, agent.args)
+    return result | describe_infos(np.sum([episode.infos for episode in episodes], 0), agent.args)
 
 
 def report(result: Json, episodes: list[Episode], args: Args) -> str:

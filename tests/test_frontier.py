@@ -194,17 +194,15 @@ def test_at_the_cap_an_early_threshold_goes_where_a_met_limit_would_have_it(dist
     assert constraint.threshold == pytest.approx(20 + gap)
 
 
-@pytest.mark.parametrize(("limit", "multiplier", "sign"), [(15.0, 1, 1), (5.0, 1, -1), (5.0, 3, 1)])
-def test_the_threshold_falls_while_the_policy_is_too_safe_and_the_frontier_flat(
-    distributional, limit, multiplier, sign
-):
-    """The CVaR is 12, and no episode falls below its threshold."""
-    agent, constraint = make_agent(distributional, cvar_limit=limit), distributional.CvarConstraint(limit, 0.25)
+@pytest.mark.parametrize(("threshold", "sign"), [(16.0, 1), (40.0, -1)])
+def test_steering_counts_the_episodes_below_their_threshold(distributional, threshold, sign):
+    """The returns are 0 to 99, and alpha is a quarter."""
+    agent, constraint = make_agent(distributional, cvar_limit=5.0), distributional.CvarConstraint(5.0, 0.25)
     agent.return_stats.update(np.array([-30.0, 30]))
-    constraint.load_state_dict(dict(threshold=16.0, spread=1.0, multiplier=multiplier, returns=list(range(100))))
-    episodes = [SimpleNamespace(discounted_return=x, attitude=[-1, 9, 1]) for x in range(100)]
+    constraint.load_state_dict(dict(threshold=threshold, spread=1.0, returns=list(range(100))))
+    episodes = [SimpleNamespace(discounted_return=x, attitude=[threshold, 9, 1]) for x in range(100)]
     constraint.steer(agent, episodes, 0.5)
-    assert np.sign(constraint.threshold - 16) == sign
+    assert np.sign(constraint.threshold - threshold) == sign
 
 
 def test_the_multiplier_rests_where_the_cvar_is_at_the_limit(distributional):
