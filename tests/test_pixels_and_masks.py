@@ -133,3 +133,10 @@ def test_images_in_pieces_give_the_same_gradient_and_keep_no_floats_of_them(scri
     monkeypatch.setattr(script, "PIECE_BYTES", batch.pixels.nbytes // 3 + 1)
     torch.testing.assert_close(loss_and_gradient(), whole)
     assert 4 not in kept
+
+
+def test_an_image_is_seen_through_a_plain_flatten_too(script, monkeypatch):
+    monkeypatch.setattr(script, "make_encoder", lambda *_: torch.nn.Flatten())
+    senses = script.Senses(spaces.Box(0, 255, (5, 5), np.uint8), script.Args())
+    seen = senses(torch.tensor([[7.0]]), torch.full((1, 25), 51, dtype=torch.uint8))
+    assert seen[0].tolist() == pytest.approx([0.2] * 25 + [7])

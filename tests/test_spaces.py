@@ -39,9 +39,10 @@ def test_a_fresh_policy_covers_a_wide_box(script):
     assert np.histogram(fresh_actions(script, "wide"), bins=10, range=(0, 100))[0].min() > 100
 
 
-def test_discrete_actions_match_torch_distributions(script):
+@pytest.mark.parametrize("make_rng", [np.random.default_rng, torch.Generator().manual_seed], ids=["numpy", "torch"])
+def test_discrete_actions_match_torch_distributions(script, make_rng):
     head, logits = script.DiscreteActions(spaces.MultiDiscrete([2, 3])), torch.randn(1, 5).expand(20_000, 5)
-    one_hot, picks = head.sample(logits.numpy(), np.random.default_rng(0))
+    one_hot, picks = head.sample(logits.numpy(), make_rng(0))
     parts = [torch.distributions.Categorical(logits=part) for part in logits.split([2, 3], -1)]
     log_prob = sum(part.log_prob(pick) for part, pick in zip(parts, torch.tensor(picks).T, strict=True))
     expected = log_prob, sum(part.entropy() for part in parts)
