@@ -894,16 +894,15 @@ class Senses(nn.Module):
     def forward(self, inputs: Tensor, pixels: Any = None) -> Tensor:
         """[..., input size], [..., size of the images] -> [..., width + the inputs that follow the observation]."""
         if not any(self.images) and all(type(encoder) is nn.Flatten for encoder in self.encoders):
-            return inputs  # as the loop would, which takes 3% of a run
+            return inputs  # the loop below would give the same, and cost 3% of a run
         rest = inputs.flatten(end_dim=-2)
         seen = []
         for part, shape, image, encoder in zip(self.parts, self.shapes, self.images, self.encoders, strict=True):
-            size = math.prod(shape)
             if image:
-                x = pixels.flatten(end_dim=-2)[:, :size] * (1 / brightest(part))
-                pixels = pixels[..., size:]
+                x, pixels = pixels.flatten(end_dim=-2).tensor_split([math.prod(shape)], -1)
+                x = x * (1 / brightest(part))
             else:
-                x, rest = rest.tensor_split([size], -1)
+                x, rest = rest.tensor_split([math.prod(shape)], -1)
             seen.append(encoder(x.unflatten(-1, shape)))
         return torch.cat([*seen, rest], -1).unflatten(0, inputs.shape[:-1])
 
@@ -1073,7 +1072,8 @@ class DiscreteActions(nn.Module):
         if isinstance(rng, np.random.Generator):
             scores = scores + rng.gumbel(size=scores.shape)  # the argmax is then a softmax sample
         elif rng:  # the same noise from torch
-            scores = scores - torch.empty(scores.shape).exponential_(generator=rng).log().numpy()
+            noise = [torch.empty(len(scores), n).exponential_(generator=rng) for n in self.sizes]
+            scores = scores - torch.cat(noise, 1).log().numpy()
         picks = np.array([scores[:, i : i + n].argmax(1) for i, n in zip(self.offsets, self.sizes, strict=True)]).T
         return one_hot(picks + self.offsets, self.width), as_member(self.space, picks + self.starts)
 
@@ -1387,7 +1387,7 @@ class CvarConstraint:
         levels = np.linspace(0.5, 1.5, 11) * min(self.alpha, 2 / 3)  # several, since one may jump between outcomes
         quantile = np.quantile(self.returns, levels).mean()
         threshold = float(quantile + (guess - quantile) * max(0, 1 - 2 * progress))
-        # No v below the limit can meet it. But a v above the mean would make the policy indifferent to risk.
+        # The best policy's v is not below the limit. But one above the mean would make it indifferent to risk.
         return max(threshold, min(limit, mean))
 
     def mix(self, advantages: Array, rollout: Rollout, critic: Distribution, lam: float, attitudes: Any = ()) -> Array:

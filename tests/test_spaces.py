@@ -50,6 +50,13 @@ def test_discrete_actions_match_torch_distributions(script, make_rng):
     np.testing.assert_allclose(one_hot.mean(0), torch.cat([part.probs[0] for part in parts]), atol=0.015)
 
 
+def test_training_draws_what_torch_distributions_would_part_after_part(script):
+    head, logits = script.DiscreteActions(spaces.MultiDiscrete([2, 3])), torch.randn(50, 5)
+    torch.manual_seed(0)
+    expected = [torch.distributions.Categorical(logits=part).sample().tolist() for part in logits.split([2, 3], -1)]
+    assert head.sample(logits, torch.manual_seed(0))[1].T.tolist() == expected
+
+
 def test_box_actions_match_torch_distributions(script):
     head, mean = script.BoxActions(SPACES["matrix"]()), torch.randn(1, 6).expand(20_000, 6)
     head.log_std.data = torch.linspace(-1, 0.5, 6)
