@@ -863,9 +863,6 @@ class Player:
         self.attitudes = np.where(which[:, None], self.draw(len(which)), self.attitudes)
 
 
-PIECE_BYTES = 2**23  # of pixels; a CNN's activations and scratch memory take about 15 times as much
-
-
 class Senses(nn.Module):
     """Takes an observation apart into numbers and pixels, and hands each part to its module from make_encoder."""
 
@@ -1207,7 +1204,8 @@ RISK_LAMBDAS = (0.3, 0.9)  # for the policy and for the critics: luck drowns a t
 MAX_AVERSION = 1000  # the mean then does little but break ties, as in return capping: arxiv.org/abs/2504.20887
 DRAWN_AVERSION = 100  # the most in an episode that is not steered: stricter ones teach little of the task
 FIRST_AVERSION = 10  # once the limit is missed; from 0, caution would come when the policy has ceased to explore
-DRAW_SHARES = (0.5, 0.7, 0.1)  # steered episodes; of the others, those with a v near the limit, and those with k = 0
+DRAW_SHARES = (0.5, 0.35, 0.7, 0.1)  # steered; of the others, with the steered v, else one near the limit; with k = 0
+FRONTIER_SHARES = (0.5, 0, 0, 0.4)  # the steered half pulls to the safe end, and would drown a rarely played bold one
 HEADROOM = 0.7  # the best v lies up to so many std above the limit, and the closer the tighter the limit is
 JITTER = 0.1  # of a drawn v, as a share of its spread, so that the network learns the neighbours too
 PACES = (0.5, 0.2)  # of k and of v, for each renewal of the recent episodes; faster, they would follow the noise
@@ -1316,13 +1314,14 @@ class CvarConstraint:
         return np.minimum(factor * self.multiplier / self.alpha, MAX_AVERSION).tolist()
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
-        steered, near_limit, neutral = (rng.random(count) < share for share in DRAW_SHARES)
+        shares = FRONTIER_SHARES if self.limit is None else DRAW_SHARES
+        steered, alike, near_limit, neutral = (rng.random(count) < share for share in shares)
         noise = rng.normal(size=(2, count))  # for v and for log k
         threshold = rng.choice(self.thresholds, count) + JITTER * self.thresholds.std() * noise[0]
         if self.limit is not None:  # on a log scale, from a hundredth of a std
             threshold = np.where(near_limit, self.limit + self.std * HEADROOM / 70 ** rng.random(count), threshold)
         aversion = np.expm1(rng.uniform(0, math.log1p(DRAWN_AVERSION), count)) * ~neutral
-        threshold = np.where(steered, self.threshold + JITTER * self.spread * noise[0], threshold)
+        threshold = np.where(steered | alike, self.threshold + JITTER * self.spread * noise[0], threshold)
         return np.column_stack([threshold, np.where(steered, self.aversion(np.exp(noise[1] / 4)), aversion), steered])
 
     def steer(self, agent: Agent, episodes: list[Episode], progress: float) -> Logs:
@@ -1339,11 +1338,16 @@ class CvarConstraint:
     def candidates(self, rng: np.random.Generator) -> list[list[float]]:
         """For the survey, the most needed first: ladders of k at the steered and at lower v, k = 0, and others."""
         lowest = self.threshold - self.spread if self.limit is None else self.limit
-        ladder = [[self.threshold, self.aversion(factor)] for factor in (1, 2, 0.5, 4, 0.25, 0.1, 1.4, 0.7)]
-        lower = [[lowest + share * (v - lowest), k] for share in (0.1, 0.5) for v, k in ladder[:3]]
+        ladder = [[self.threshold, self.aversion(factor)] for factor in (1, 2, 0.5, 4, 0.25, 16, 0.1)]
+        lower = [[lowest + share * (v - lowest), k] for share in (0.1, 0.5) for v, k in ladder[:5]]
         others = [[v, k] for v, k, steered in self.draw(rng, 200).tolist() if k and not steered]
-        attitudes = [*ladder[:2], [0.0, 0.0], *lower[:2], ladder[2], *lower[2:], *ladder[3:], *others[:17]]
+        attitudes = [*ladder[:2], [0.0, 0.0], *lower[:2], *ladder[2:], *lower[2:], *others[:17]]
         return [attitude for i, attitude in enumerate(attitudes) if attitude not in attitudes[:i]]
+
+    def neighbours(self, attitudes: list[list[float]], weights: Array, rng: np.random.Generator) -> list[list[float]]:
+        """Six random steps from those that may be the best: a policy can turn from bold to idle between two rungs."""
+        starts = [attitudes[i] for i in rng.choice(len(weights), 6, p=weights / weights.sum())]
+        return [[rng.normal(v, self.spread / 4), k * rng.lognormal(0, 0.5)] for v, k in starts if k]
 
     def recent(self, old: list[float], new: list[float]) -> list[float]:
         return (old + new)[-max(math.ceil(2 * FEW / self.alpha), len(new)) :]
@@ -1353,14 +1357,14 @@ class CvarConstraint:
         self.returns = self.recent(self.returns, new_returns)
         if not new_returns or len(self.returns) * self.alpha < FEW / 2 or not return_std:
             return {"train/cvar_multiplier": self.multiplier}
-        cvar, _ = sample_cvar(np.array(self.returns), self.alpha)
+        cvar, stderr = sample_cvar(np.array(self.returns), self.alpha)
         news = len(new_returns) / len(self.returns)  # as a rate, this counts each episode once
         if not (self.spread or self.integral) and self.limit is not None and cvar < self.limit:
             self.integral = FIRST_AVERSION * self.alpha
 
         # The scale comes from the lower tail: a long upper one would inflate a std, and the multiplier would creep.
         self.spread = max(float(np.quantile(self.returns, min(1, 2 * self.alpha))) - cvar, 0.01 * return_std)
-        shortfall = self.spread if self.limit is None else self.limit - cvar
+        shortfall = self.spread if self.limit is None else self.limit + stderr / 2 - cvar  # a choice will need room
         error = shortfall / (abs(shortfall) + self.spread)
         self.integral += PACES[0] * news * error * (self.alpha + self.integral)
         self.integral = min(max(self.integral, 0.0), MAX_AVERSION * self.alpha)
@@ -1420,15 +1424,12 @@ def best_mix(means: Array, floors: Array, limit: float) -> Array:
     floors [M, V] holds v - E[(v - G)+] / alpha. At each v that is linear in the shares, as the CVaR itself is not, so
     the best mix has a safe attitude that meets the limit and as much of a bold one as it can carry.
     """
-    shares = np.zeros(len(means))
     room = floors[:, None] - min(limit, floors.max())  # [safe, 1, V]
     gaps = floors[:, None] - floors  # [safe, bold, V]
     carried = np.divide(room, gaps, np.ones_like(gaps), where=(room >= 0) & (room < gaps))
     mixed = np.where(room >= 0, means[:, None, None] + carried * (means - means[:, None])[..., None], -np.inf)
     safe, bold, _ = best = np.unravel_index(mixed.argmax(), mixed.shape)
-    shares[safe] += 1 - carried[best]
-    shares[bold] += carried[best]
-    return shares
+    return np.bincount([safe, bold], [1 - carried[best], carried[best]], len(means))
 
 
 @dataclass
@@ -1466,7 +1467,7 @@ class Survey:
         counts = np.array([[len(returns)] for returns in self.returns])
         sure = floors - errors * np.sqrt(SURE**2 + self.wariness * np.log(counts.sum() / counts))
         shares = best_mix(means, sure, limit)
-        # The verdict has an error of its own, from twice these episodes. A rare bold attitude makes that the larger.
+        # The verdict has an error of its own, though from more episodes. A rare bold attitude makes that the larger.
         variances = shares @ (errors**2 * counts + (floors - shares @ floors) ** 2)
         room = self.wariness * math.sqrt(variances[(shares @ sure).argmax()] / (2 * counts.sum()))
         shares = best_mix(means, sure, limit + room)
@@ -1498,6 +1499,7 @@ NETWORK_SETTINGS = ("core", "hidden_size", "initial_std", "twin_critics", "norma
 UNREMARKABLE_SETTINGS = ("run_dir", "resume", "eval_only", "device", "exp_name")
 SIZE_LIMITS = {"num_envs": 65_536, "hidden_size": 4096, "eval_episodes": 10**7, "threads": 1024, "num_quantiles": 4096}
 MAX_WIDTH = 10**6  # of actions, and of an observation outside its images
+PIECE_BYTES = 2**23  # of pixels; a CNN's activations and scratch memory take about 15 times as much
 CHECKPOINT_SECONDS = 15
 PROGRESS_SECONDS = 10
 EVAL_STEP_LIMIT = 10_000  # for an episode of an environment that has no time limit
@@ -1506,7 +1508,7 @@ MAX_LIVES = 20  # ends in a row without a score that count as lost lives, so tha
 SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 MEAN_TOLERANCE = 0.05  # of the returns' std: a larger error in the critics' mean draws a warning
 SURVEY_COST = 0.5  # the steps of the survey, as a share of those of training
-VERDICT_COSTS = (0.25, 1.0)  # likewise for the final evaluation: at first, and at most while the verdict is open
+VERDICT_COSTS = (0.25, 2.0)  # likewise for the final evaluation: at first, and at most while the verdict is open
 MAX_ROUND = 50_000  # episodes in a round of the survey, since the checkpoint keeps every return
 
 
@@ -2105,8 +2107,7 @@ def noting_signals() -> Iterator[list[int]]:
     numbers = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
     with ExitStack() as restore:
         for number in numbers:
-            previous = signal.signal(number, note)
-            restore.callback(signal.signal, number, previous)
+            restore.callback(signal.signal, number, signal.signal(number, note))  # which returns the old handler
         yield signals
 
 
@@ -2199,10 +2200,9 @@ class Watch:
 @contextmanager
 def claiming_folder(run: Run) -> Iterator[None]:
     """Lock the run's folder, and write down what it takes to repeat the run."""
-    lock = FileLock(run.folder / ".lock", timeout=0)
     try:
         run.folder.mkdir(parents=True, exist_ok=True)
-        held = lock.acquire()
+        held = FileLock(run.folder / ".lock", timeout=0).acquire()
     except Timeout:
         raise SettingError(f"another run is using {run.name}; wait, or choose another --run-dir") from None
     except OSError as error:
@@ -2661,7 +2661,7 @@ def take_survey(agent: Agent, constraint: CvarConstraint, steps: float = 0, epis
     trial = widened(agent).having(eval_env_kwargs="{}", eval_episodes=16)  # held-out settings choose nothing
     count = episodes // 6 or min(episodes_within(steps / 6, play_episodes(trial, 5)), MAX_ROUND)
     measurable = max(1, int(2 * count * args.cvar_alpha / FEW))
-    attitudes = constraint.candidates(rng)[: min(measurable, 32 if args.cvar_frontier else 20)]
+    attitudes = constraint.candidates(rng)[: min(measurable, 32 if args.cvar_frontier else 18)]
     weights: Array = np.ones(len(attitudes))
     returns: dict[int, list[float]] = {}
     for number in range(6):
@@ -2670,11 +2670,12 @@ def take_survey(agent: Agent, constraint: CvarConstraint, steps: float = 0, epis
         count = episodes // 6 or min(episodes_within(steps / 6, played), MAX_ROUND)
         for episode in played:
             returns.setdefault(int(episode.attitude[2]), []).append(episode.discounted_return)
-        survey = Survey([attitudes[label] for label in returns], returns=list(returns.values()), wariness=2)
+        survey = Survey([attitudes[label] for label in returns], returns=list(returns.values()), wariness=1)
         weights = np.bincount(list(returns), episode_weights(survey, args, rng, (5 - number) / 6), len(attitudes))
-        if number == 0 and args.cvar_limit is not None:
-            attitudes += loosened(survey, args.cvar_limit, args.cvar_alpha)
-            weights = np.append(weights, [weights.sum()] * (len(attitudes) - len(weights)))
+        if number < 3 and args.cvar_limit is not None:
+            new = loosened(survey, args.cvar_limit, args.cvar_alpha) if number == 0 else []
+            attitudes += (new + constraint.neighbours(attitudes, weights, rng))[: measurable // 8]  # 2 FEW in each tail
+            weights = np.append(weights, [weights.sum() / 2] * (len(attitudes) - len(weights)))
     survey.choose(args.cvar_limit, args.cvar_alpha)
     return survey
 
@@ -2693,7 +2694,8 @@ def episode_weights(survey: Survey, args: Args, rng: np.random.Generator, doubt:
     low, high = (floors[means.argmax()].max(), floors.max()) if args.cvar_frontier else [args.cvar_limit or 0] * 2
     stds = errors[range(len(means)), floors.argmax(1)] * np.sqrt([len(returns) for returns in survey.returns])
     luck = doubt * rng.normal(size=(45, 2, len(means)))
-    floors = floors + (luck[:, 1, :, None] - 1) * errors  # less one error, as the choice will ask for room
+    room = (floors - errors).max() >= low  # one error, for the choice; if none has that, it would starve the untried
+    floors = floors + (luck[:, 1, :, None] - room) * errors
     worlds = zip(means + luck[:, 0] * mean_errors, floors, np.linspace(low, high, 45), strict=True)
     shares = np.mean([best_mix(*world) for world in worlds], 0)
     return shares * (stds + (shares @ stds / 5 or 1))  # a noisy part of a mix needs more episodes, a calm one some
@@ -3040,8 +3042,7 @@ def idle_settings(args: Args, discrete: bool = False) -> dict[str, tuple[bool, s
         "eval_greedy": (not args.eval_episodes and not args.capture_video, "with --eval-episodes 0"),
         "initial_std": (discrete, "on discrete actions"),
         "eval_env_kwargs": (not args.eval_episodes and not args.capture_video, "with --eval-episodes 0"),
-        "wandb_project_name": (not args.track, "without --track"),
-        "wandb_entity": (not args.track, "without --track"),
+        **dict.fromkeys(["wandb_project_name", "wandb_entity"], (not args.track, "without --track")),
     }
 
 
@@ -3193,11 +3194,10 @@ def plain_words(words: list[str]) -> list[str]:
 
 def grouped_args() -> type:
     """Args for --help, with each field under the heading that it has in the source."""
-    hints = get_type_hints(Args)
     groups: dict[str, list[Any]] = {}
     for heading, text in re.findall(r"\n\n    # (.*)((?:\n.+)+)", inspect.getsource(Args)):
         for name, meaning in re.findall(r'^    (\w+): .*?(?:  # |\n    """|$)([^"\n]*)', text, re.MULTILINE):
-            hint = Annotated[hints[name], tyro.conf.arg(help=meaning)]  # type: ignore[valid-type]
+            hint = Annotated[get_type_hints(Args)[name], tyro.conf.arg(help=meaning)]  # type: ignore[valid-type]
             groups.setdefault(heading.split()[0], []).append((name, hint, vars(Args)[name]))
     fields = [(name, make_dataclass(name, group, namespace={"__doc__": " "})) for name, group in groups.items()]
     return make_dataclass("Help", fields, namespace={"__doc__": Args.__doc__})

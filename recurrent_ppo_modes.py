@@ -796,9 +796,6 @@ class Player:
         self.discount = np.where(which, 1.0, self.discount)
 
 
-PIECE_BYTES = 2**23  # of pixels; a CNN's activations and scratch memory take about 15 times as much
-
-
 class Senses(nn.Module):
     """Takes an observation apart into numbers and pixels, and hands each part to its module from make_encoder."""
 
@@ -1338,6 +1335,7 @@ NETWORK_SETTINGS = ("core", "hidden_size", "initial_std", "twin_critics", "norma
 UNREMARKABLE_SETTINGS = ("run_dir", "resume", "eval_only", "device", "exp_name")
 SIZE_LIMITS = {"num_envs": 65_536, "hidden_size": 4096, "eval_episodes": 10**7, "threads": 1024}
 MAX_WIDTH = 10**6  # of actions, and of an observation outside its images
+PIECE_BYTES = 2**23  # of pixels; a CNN's activations and scratch memory take about 15 times as much
 CHECKPOINT_SECONDS = 15
 PROGRESS_SECONDS = 10
 EVAL_STEP_LIMIT = 10_000  # for an episode of an environment that has no time limit
@@ -1937,8 +1935,7 @@ def noting_signals() -> Iterator[list[int]]:
     numbers = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
     with ExitStack() as restore:
         for number in numbers:
-            previous = signal.signal(number, note)
-            restore.callback(signal.signal, number, previous)
+            restore.callback(signal.signal, number, signal.signal(number, note))  # which returns the old handler
         yield signals
 
 
@@ -2031,10 +2028,9 @@ class Watch:
 @contextmanager
 def claiming_folder(run: Run) -> Iterator[None]:
     """Lock the run's folder, and write down what it takes to repeat the run."""
-    lock = FileLock(run.folder / ".lock", timeout=0)
     try:
         run.folder.mkdir(parents=True, exist_ok=True)
-        held = lock.acquire()
+        held = FileLock(run.folder / ".lock", timeout=0).acquire()
     except Timeout:
         raise SettingError(f"another run is using {run.name}; wait, or choose another --run-dir") from None
     except OSError as error:
@@ -2657,8 +2653,7 @@ def idle_settings(args: Args, discrete: bool = False) -> dict[str, tuple[bool, s
         "eval_greedy": (not args.eval_episodes and not args.capture_video, "with --eval-episodes 0"),
         "initial_std": (discrete, "on discrete actions"),
         "eval_env_kwargs": (not args.eval_episodes and not args.capture_video, "with --eval-episodes 0"),
-        "wandb_project_name": (not args.track, "without --track"),
-        "wandb_entity": (not args.track, "without --track"),
+        **dict.fromkeys(["wandb_project_name", "wandb_entity"], (not args.track, "without --track")),
     }
 
 
@@ -2810,11 +2805,10 @@ def plain_words(words: list[str]) -> list[str]:
 
 def grouped_args() -> type:
     """Args for --help, with each field under the heading that it has in the source."""
-    hints = get_type_hints(Args)
     groups: dict[str, list[Any]] = {}
     for heading, text in re.findall(r"\n\n    # (.*)((?:\n.+)+)", inspect.getsource(Args)):
         for name, meaning in re.findall(r'^    (\w+): .*?(?:  # |\n    """|$)([^"\n]*)', text, re.MULTILINE):
-            hint = Annotated[hints[name], tyro.conf.arg(help=meaning)]  # type: ignore[valid-type]
+            hint = Annotated[get_type_hints(Args)[name], tyro.conf.arg(help=meaning)]  # type: ignore[valid-type]
             groups.setdefault(heading.split()[0], []).append((name, hint, vars(Args)[name]))
     fields = [(name, make_dataclass(name, group, namespace={"__doc__": " "})) for name, group in groups.items()]
     return make_dataclass("Help", fields, namespace={"__doc__": Args.__doc__})

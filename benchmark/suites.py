@@ -173,7 +173,7 @@ RISKS: dict[str, tuple[float, str, tuple[float, ...]]] = {
 
 def cvar() -> list[Job]:
     """No flags but the task's. A case is a task, then its limit or `frontier`."""
-    frontier = f"{ours('Venture')} --gamma 1 --cvar-alpha 0.2 --total-timesteps 1e6 --cvar-frontier"
+    frontier = f"{ours('Venture')} --gamma 1 --cvar-alpha 0.2 --total-timesteps 2e6 --cvar-frontier"
     suite = [job._replace(limits=LIMITS) for job in jobs({"Venture frontier": frontier}, DISTRIBUTIONAL)]
     for name, (alpha, steps, limits) in RISKS.items():
         task = f"{CLIFF if name == 'CliffWalking' else ours(name)} --gamma 1 --cvar-alpha {alpha}"

@@ -205,10 +205,28 @@ def test_steering_counts_the_episodes_below_their_threshold(distributional, thre
     assert np.sign(constraint.threshold - threshold) == sign
 
 
-def test_the_multiplier_rests_where_the_cvar_is_at_the_limit(distributional):
-    constraint = distributional.CvarConstraint(12.0, 0.25)
+def test_the_multiplier_rests_where_the_cvar_is_half_an_error_above_the_limit(distributional):
+    """A tenth of the returns are 0 and the rest 10: the CVaR at 0.25 is 6, with an error of 40 * 0.3 / 10."""
+    constraint = distributional.CvarConstraint(6 - 1.2 / 2, 0.25)
     constraint.integral = 3.0
-    assert constraint.update(list(range(100)), 30.0, 0.5)["train/cvar_multiplier"] == pytest.approx(3)
+    assert constraint.update([0.0] * 10 + [10.0] * 90, 30.0, 0.5)["train/cvar_multiplier"] == pytest.approx(3)
+
+
+@pytest.mark.parametrize(("limit", "alike", "neutral"), [(0.0, 0.35, 0.1), (None, 0.0, 0.4)])
+def test_other_episodes_share_a_limits_steered_threshold_or_hold_a_frontiers_bold_end(
+    distributional, limit, alike, neutral
+):
+    constraint = distributional.CvarConstraint(limit, 0.1)
+    constraint.threshold = 77.0
+    rows = constraint.draw(np.random.default_rng(0), 20_000)
+    v, k, _ = rows[rows[:, 2] == 0].T
+    assert [np.mean(v == 77), np.mean(k == 0)] == pytest.approx([alike, neutral], abs=0.02)
+
+
+def test_a_survey_tries_an_aversion_far_above_the_steered_one(distributional):
+    constraint = distributional.CvarConstraint(0.0, 0.1)
+    constraint.threshold, constraint.multiplier = 10.0, 7.0
+    assert [10, 1000] in constraint.candidates(np.random.default_rng(0))[:10]
 
 
 def test_only_steered_episodes_reach_the_highest_aversion(distributional):

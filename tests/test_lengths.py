@@ -13,7 +13,7 @@ CAPS = {
     "minimal/cvar.py": 550,
     "distppo_quantile.py": 3241,
     "distppo_categorical.py": 3303,
-    "recurrent_ppo_modes.py": 2858,
+    "recurrent_ppo_modes.py": 2852,
 }
 
 

@@ -64,7 +64,7 @@ def test_more_episodes_buy_a_finer_survey_which_then_holds(distributional):
     assert sum(map(len, distributional.load_policy("run").agent.survey.returns)) == 1280 // 2 // 6 * 6
 
 
-@pytest.mark.parametrize(("limit", "count"), [(-50.0, 250), (0.5, 1000)])
+@pytest.mark.parametrize(("limit", "count"), [(-50.0, 250), (0.5, 2000)])
 def test_the_verdict_plays_on_while_it_is_open_and_within_its_cost(distributional, limit, count):
     """A fresh policy earns 0 or 1 at even odds, and the CVaR at 1 is the mean."""
     settings = dict(env_id="Toy-v0", env_kwargs={"length": 1}, cvar_alpha=1.0, cvar_limit=limit, eval_episodes=32)

@@ -17,7 +17,9 @@ def survey_of(script, monkeypatch, play, attitudes, episodes=6000, **settings):
 
     monkeypatch.setattr(script, "play_episodes", play_episodes)
     agent = make_agent(script, cvar_alpha=0.1, **settings)
-    return script.take_survey(agent, SimpleNamespace(candidates=lambda rng: attitudes), episodes=episodes)
+    constraint = script.CvarConstraint(agent.args.cvar_limit, 0.1)
+    constraint.candidates = lambda rng: attitudes
+    return script.take_survey(agent, constraint, episodes=episodes)
 
 
 def test_the_three_mildest_with_room_to_spare_are_loosened_by_it(distributional):
@@ -36,6 +38,37 @@ def test_a_policy_that_keeps_its_distance_gets_a_threshold_below_the_limit(distr
 
     survey = survey_of(distributional, monkeypatch, play, [[2.0, 1], [0.0, 5]], cvar_limit=0.0)
     assert np.dot(survey.shares, survey.attitudes)[0] == pytest.approx(-8)
+
+
+def test_neighbours_scatter_around_the_averse_attitudes_that_have_weight(distributional):
+    constraint, rng = distributional.CvarConstraint(0.0, 0.1), np.random.default_rng(0)
+    constraint.spread = 8.0
+    attitudes, weights = [[100.0, 1.0], [5.0, 20.0], [0.0, 0.0]], np.array([0.0, 3.0, 1.0])
+    v, k = np.transpose([new for _ in range(400) for new in constraint.neighbours(attitudes, weights, rng)])
+    assert len(v) == pytest.approx(400 * 6 * 3 / 4, rel=0.05)
+    assert [v.mean(), v.std(), np.median(k), np.log(k).std()] == pytest.approx([5, 2, 20, 0.5], rel=0.06)
+
+
+@pytest.mark.parametrize(("episodes", "found"), [(24_000, True), (600, False)])
+def test_a_survey_that_can_afford_it_finds_a_better_attitude_between_the_rungs(
+    distributional, monkeypatch, episodes, found
+):
+    """Below k = 4 the limit is missed, and above that each unit of k costs one of mean."""
+
+    def play(v, k, rng):
+        return (-50.0 if k < 4 else 0.0) if rng.random() < 0.5 else 200.0 - 2 * k
+
+    survey = survey_of(distributional, monkeypatch, play, [[0.0, 1.0], [0.0, 8.0]], episodes, cvar_limit=0.0)
+    aversion = np.dot(survey.shares, survey.attitudes)[1]
+    assert 4 <= aversion < 6 if found else len(survey.attitudes) == 2
+
+
+def test_while_none_is_sure_a_brief_trial_that_looks_safest_is_not_starved(distributional):
+    """The CVaRs are -1 and 0. Less their errors of 0.1 and about 6, the long trial would look the safer."""
+    returns = [[-10.0] * 100 + [0.0] * 9900, [-10.0] * 3 + [10.0] * 57]
+    survey, rng = distributional.Survey(returns=returns), np.random.default_rng(0)
+    args = distributional.Args(cvar_limit=0.0, cvar_alpha=0.1)
+    assert distributional.episode_weights(survey, args, rng, 0.0).nonzero()[0].tolist() == [1]
 
 
 def test_the_noisy_part_of_a_mix_gets_more_episodes_than_its_share(distributional):
@@ -61,7 +94,8 @@ def test_the_doubt_fades_from_round_to_round(distributional, monkeypatch):
     assert 6 * np.array(doubts) == pytest.approx([5, 4, 3, 2, 1, 0])
 
 
-@pytest.mark.parametrize(("settings", "count"), [({"cvar_limit": 9.0}, 20), ({"cvar_frontier": True}, 32)])
+@pytest.mark.parametrize(("settings", "count"), [({"cvar_limit": 9.0}, 18), ({"cvar_frontier": True}, 32)])
 def test_one_limit_needs_fewer_attitudes_than_a_frontier(distributional, monkeypatch, settings, count):
     attitudes = [[0.0, k] for k in range(40)]
-    assert len(survey_of(distributional, monkeypatch, lambda *_: 0.0, attitudes, 12_000, **settings).returns) == count
+    survey = survey_of(distributional, monkeypatch, lambda *_: 0.0, attitudes, 12_000, **settings)
+    assert sum(attitude in attitudes for attitude in survey.attitudes) == count

@@ -39,7 +39,7 @@ def limits() -> str:
         cvars = (f"{run['cvar']:z.{0 if limit < -99 else 1}f}{mark}" for run, mark in zip(runs, marks, strict=True))
         means = ", ".join(f"{run['mean']:.3g}" for run in runs)
         name = case if "frontier" in case else task
-        steps = 1e6 if "frontier" in case else float(RISKS[task][1])
+        steps = 2e6 if "frontier" in case else float(RISKS[task][1])
         rows.append((f"{name}, {steps / 1e6:g}M", limit, ", ".join(cvars), means, yardstick(task, limit)))
     return table(["task, steps", "limit", "CVaR", "mean", "best mean"], rows)
 
