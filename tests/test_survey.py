@@ -63,12 +63,13 @@ def test_a_survey_that_can_afford_it_finds_a_better_attitude_between_the_rungs(
     assert 4 <= aversion < 6 if found else len(survey.attitudes) == 2
 
 
-def test_while_none_is_sure_a_brief_trial_that_looks_safest_is_not_starved(distributional):
-    """The CVaRs are -1 and 0. Less their errors of 0.1 and about 6, the long trial would look the safer."""
+def test_a_brief_trial_needs_an_error_of_room_only_once_another_has_that(distributional):
+    """The CVaRs are -1 and 0. Less their errors of 0.1 and about 6, the long trial is the safer."""
     returns = [[-10.0] * 100 + [0.0] * 9900, [-10.0] * 3 + [10.0] * 57]
     survey, rng = distributional.Survey(returns=returns), np.random.default_rng(0)
-    args = distributional.Args(cvar_limit=0.0, cvar_alpha=0.1)
-    assert distributional.episode_weights(survey, args, rng, 0.0).nonzero()[0].tolist() == [1]
+    limits = [distributional.Args(cvar_limit=limit, cvar_alpha=0.1) for limit in (0.0, -1.2)]
+    none_sure, one_sure = (distributional.episode_weights(survey, args, rng, 0.0) for args in limits)
+    assert none_sure[0] == 0 < none_sure[1] and one_sure[0] > 0
 
 
 def test_the_noisy_part_of_a_mix_gets_more_episodes_than_its_share(distributional):
