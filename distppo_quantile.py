@@ -1204,7 +1204,7 @@ RISK_LAMBDAS = (0.3, 0.9)  # for the policy and for the critics: luck drowns a t
 MAX_AVERSION = 1000  # the mean then does little but break ties, as in return capping: arxiv.org/abs/2504.20887
 DRAWN_AVERSION = 100  # the most in an episode that is not steered: stricter ones teach little of the task
 FIRST_AVERSION = 10  # once the limit is missed; from 0, caution would come when the policy has ceased to explore
-DRAW_SHARES = (0.5, 0.35, 0.7, 0.1)  # steered; of the others, with the steered v, else one near the limit; with k = 0
+DRAW_SHARES = (0.5, 0.35, 0.7, 0.1)  # steered; the rest may share its v, or have one near the limit, and have k = 0
 FRONTIER_SHARES = (0.5, 0, 0, 0.4)  # the steered half pulls to the safe end, and would drown a rarely played bold one
 HEADROOM = 0.7  # the best v lies up to so many std above the limit, and the closer the tighter the limit is
 JITTER = 0.1  # of a drawn v, as a share of its spread, so that the network learns the neighbours too
@@ -1295,9 +1295,9 @@ def tail_advantages(rollout: Rollout, critic: Distribution, threshold: ArrayLike
 
 
 class CvarConstraint:
-    """Draws the attitudes of training: some from the whole range, and some near one that it steers to the limit.
+    """Draws the attitudes of training: from the whole range, near one that it steers, and with that one's v at any k.
 
-    That one has k = multiplier / alpha, and a PI controller raises the multiplier while its episodes fall short.
+    The steered k is multiplier / alpha, and a PI controller raises the multiplier while its episodes fall short.
     Without a limit they always do, so it heads for the frontier's safe end, which is the hardest to learn.
     """
 
@@ -2674,7 +2674,7 @@ def take_survey(agent: Agent, constraint: CvarConstraint, steps: float = 0, epis
         weights = np.bincount(list(returns), episode_weights(survey, args, rng, (5 - number) / 6), len(attitudes))
         if number < 3 and args.cvar_limit is not None:
             new = loosened(survey, args.cvar_limit, args.cvar_alpha) if number == 0 else []
-            attitudes += (new + constraint.neighbours(attitudes, weights, rng))[: measurable // 8]  # 2 FEW in each tail
+            attitudes += (new + constraint.neighbours(attitudes, weights, rng))[: measurable // 8]  # so each has a tail
             weights = np.append(weights, [weights.sum() / 2] * (len(attitudes) - len(weights)))
     survey.choose(args.cvar_limit, args.cvar_alpha)
     return survey
@@ -2694,7 +2694,7 @@ def episode_weights(survey: Survey, args: Args, rng: np.random.Generator, doubt:
     low, high = (floors[means.argmax()].max(), floors.max()) if args.cvar_frontier else [args.cvar_limit or 0] * 2
     stds = errors[range(len(means)), floors.argmax(1)] * np.sqrt([len(returns) for returns in survey.returns])
     luck = doubt * rng.normal(size=(45, 2, len(means)))
-    room = (floors - errors).max() >= low  # one error, for the choice; if none has that, it would starve the untried
+    room = (floors - errors).max() >= low  # ask for one error of room only if any has it, or brief trials starve
     floors = floors + (luck[:, 1, :, None] - room) * errors
     worlds = zip(means + luck[:, 0] * mean_errors, floors, np.linspace(low, high, 45), strict=True)
     shares = np.mean([best_mix(*world) for world in worlds], 0)
