@@ -15,7 +15,7 @@ from numpy import ndarray as Array
 from scipy import stats
 
 from benchmark.results import RESULTS, ROOT, add_to_suite, code_hash, read_suite
-from distppo_tools.runs import script_for
+from distppo_tools.runs import import_file
 
 
 class Task(NamedTuple):
@@ -71,13 +71,13 @@ def main(
     """Score a script's defaults. Runs that this code has finished under this label are skipped.
 
     Args:
-        script: a long script, or a changed or earlier copy of one; it is executed
+        script: a script, or a changed or earlier copy of one; it is executed
         label: its name in basket.jsonl
         tuning: run the tasks for tuning, and not those that judge
         seeds: runs of each task
         results: where basket.jsonl goes
     """
-    module = script_for(Path(), script)
+    module = import_file(script)
     origin = {"label": label, "script_hash": code_hash(script.read_text("utf-8"))}
     tasks = TUNING if tuning else JUDGING
     for seed in range(1, seeds + 1):

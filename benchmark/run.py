@@ -1,4 +1,4 @@
-"""Run a suite of training runs, here or on Slurm: python -m benchmark.run classic
+"""Run a suite of training runs, here or on Slurm: python -m benchmark.run basics
 
 Each finished run leaves one line in its suite's file, and is skipped until its command or its script changes.
 """
@@ -7,7 +7,6 @@ import importlib
 import multiprocessing
 import shlex
 import shutil
-import signal
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +20,7 @@ import tyro
 
 from benchmark.results import RESULTS, SCRIPTS, add_to_suite, script_hash
 from benchmark.suites import SUITES, Job
-from distppo_tools import calibration
+from distppo_tools.interface import having
 from distppo_tools.plots import thinned
 from distppo_tools.runs import read_curves
 
@@ -41,7 +40,6 @@ def condense(summary: dict[str, Any], run_dir: str) -> dict[str, Any]:
     result = {key: summary[key] for key in ("global_step", "train_seconds", "train_return", "skipped_minibatches")}
     result |= {key: value for key, value in evaluation.items() if not isinstance(value, list)}
     result["discounted_mean"] = discounted.mean()
-    result["nonzero_share"] = np.mean(discounted != 0)
 
     for tag, points in read_curves(run_dir).items():
         if tag in CURVES + AVERAGES:
@@ -53,21 +51,11 @@ def judge(script: Any, run_dir: str, limit: float, summary: dict[str, Any]) -> d
     """What a user is told of a limit, and that policy on 20,000 episodes that nothing has seen."""
     if summary["args"]["cvar_limit"] != limit:
         summary = script.train(script.saved_args(run_dir, eval_only=True, cvar_limit=limit))
-    agent, _ = script.build_agent(script.saved_args(run_dir, eval_only=True))
-    script.load_into(agent)
-    agent.survey.choose(limit, agent.args.cvar_alpha)
-    episodes = script.play_episodes(agent.having(eval_episodes=20_000, num_envs=500, seed=1000))
-    returns = np.array([episode.discounted_return for episode in episodes])
+    agent = having(script.load_policy(run_dir).agent, cvar_limit=limit, eval_episodes=20_000, num_envs=500, seed=1000)
+    agent.select()
+    returns = script.play_episodes(agent).discounted_returns
     cvar, stderr = script.sample_cvar(returns, agent.args.cvar_alpha)
     return {"cvar": cvar, "cvar_stderr": stderr, "mean": returns.mean(), "told": summary["eval"]["cvar_verdict"]}
-
-
-def last_day(script: Any, run_dir: str) -> dict[str, float]:
-    """The predicted and the realised spread of the return at an episode's last step."""
-    agent = script.build_agent(script.saved_args(run_dir))[0]
-    script.load_into(agent)
-    values, probs, returns = (np.array(x)[:, -1] for x in zip(*calibration.play(script, agent, 500), strict=True))
-    return {"predicted": float(script.Distribution(values, probs).std().mean()), "realised": float(returns.std())}
 
 
 def run_job(job: Job, folder: Path) -> None:
@@ -75,8 +63,8 @@ def run_job(job: Job, folder: Path) -> None:
     script = importlib.import_module(SCRIPTS[job.script])
     origin = {"name": job.file_name, "command": job.command, "script_hash": script_hash(job.script)}
     run_dir = folder / f"{job.file_name}_{zlib.crc32(str(origin).encode()):x}"
-    run_dir.mkdir(parents=True, exist_ok=True)
-    with open(run_dir / "output.txt", "a") as output, redirect_stdout(output), redirect_stderr(output):
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(log := Path(f"{run_dir}.log"), "a") as output, redirect_stdout(output), redirect_stderr(output):
         try:
             args = tyro.cli(script.Args, args=[*shlex.split(job.command)[2:], "--run-dir", str(run_dir)])
         except SystemExit:
@@ -86,22 +74,16 @@ def run_job(job: Job, folder: Path) -> None:
         result = condense(summary, str(run_dir))
         if job.limits:
             result["limits"] = {f"{limit:g}": judge(script, str(run_dir), limit, summary) for limit in job.limits}
-        if job.last_day:
-            result["last_day"] = last_day(script, str(run_dir))
     add_to_suite(folder.with_suffix(".jsonl"), origin | result)
     shutil.rmtree(run_dir)
+    log.unlink()
 
 
 class Requeued:
     """run_job for submitit, which calls `checkpoint` and requeues when a job is preempted or out of time."""
 
     def __call__(self, job: Job, folder: Path) -> None:
-        try:
-            run_job(job, folder)
-        except KeyboardInterrupt as interrupt:
-            if interrupt.args == (signal.SIGTERM,):  # the script has taken Slurm's signal, and saved
-                signal.raise_signal(signal.SIGUSR2)  # the one that submitit waits for
-            raise
+        run_job(job, folder)
 
     def checkpoint(self, job: Job, folder: Path) -> Any:
         from submitit.helpers import DelayedSubmission

@@ -3,27 +3,21 @@
 All contenders take turns in one process, on one thread, so that a slow spell of the machine hits them alike.
 """
 
-import importlib
-import io
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
-from unittest import mock
 
 import torch
 import tyro
 from sb3_contrib import RecurrentPPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
-from torch import nn
 
-from benchmark.measure import load_script, origin, train_quietly
+from benchmark.measure import origin, train_quietly
 from benchmark.results import RESULTS, SCRIPTS, save
 
 ENVS, STEPS, MINIBATCHES, EPOCHS, WIDTH = 16, 128, 4, 4, 64
@@ -45,52 +39,8 @@ def time_peer(name: str, env_id: str, steps: int, seed: int) -> dict[str, float]
 
 
 def time_script(name: str, env_id: str, steps: int, seed: int) -> dict[str, float]:
-    """Seconds for each transition, in all and in each phase."""
-    script = load_script(name)
-    seconds: dict[str, float] = defaultdict(float)
-
-    def timed(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*args: Any) -> Any:
-            start = time.perf_counter()
-            result = function(*args)
-            seconds[phase] += time.perf_counter() - start
-            return result
-
-        return wrapper
-
-    phases = {"environment": (script.Envs, "step"), "acting": (script, "collect_rollout")}
-    phases |= {"targets": (script, "make_batch"), "update": (script, "update")}
-    with ExitStack() as patches:
-        for phase, (owner, function) in phases.items():
-            patches.enter_context(mock.patch.object(owner, function, timed(phase, getattr(owner, function))))
-        summary = train_quietly(name, env_id=env_id, total_timesteps=steps, seed=seed, clip_range_vf=0.2, **OURS)
-    seconds["acting"] -= seconds["environment"]
-    seconds["total"] = summary["train_seconds"]
-    return {phase: value / summary["global_step"] for phase, value in seconds.items()}
-
-
-def time_short(name: str, env_id: str, steps: int, seed: int) -> dict[str, float]:
-    """Its start-up counts too."""
-    script = importlib.import_module(name.replace("/", "."))
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        settings = dict(env_id=env_id, total_timesteps=steps, seed=seed, clip_range_vf=0.2, eval_episodes=0)
-        start = time.perf_counter()
-        summary = script.train(script.Args(**settings, **OURS, run_dir=folder))
-        return {"total": (time.perf_counter() - start) / summary["global_step"]}
-
-
-def matmul_seconds(name: str, env_id: str) -> float:
-    """The update's matrix multiplications for one transition, at the rate that one large product reaches."""
-    script = load_script(name)
-    agent = script.new_agent(script.Args(env_id=env_id, device="cpu", **OURS))
-    layers = [module for module in agent.modules() if isinstance(module, nn.Linear | nn.LSTM)]
-    weights = sum(p.numel() for layer in layers for p in layer.parameters() if p.dim() == 2)
-    matrix, times = torch.randn(512, 512), []
-    for _ in range(30):
-        start = time.perf_counter()
-        torch.mm(matrix, matrix)
-        times.append(time.perf_counter() - start)
-    return EPOCHS * 3 * weights * median(times) / 512**3  # one product forwards and two backwards
+    summary = train_quietly(name, env_id=env_id, total_timesteps=steps, seed=seed, clip_range_vf=0.2, **OURS)
+    return {"total": summary["train_seconds"] / summary["global_step"]}
 
 
 def main(steps: int = 10_240, repeats: int = 5, results: Path = RESULTS) -> None:
@@ -103,7 +53,6 @@ def main(steps: int = 10_240, repeats: int = 5, results: Path = RESULTS) -> None
     """
     torch.set_num_threads(1)
     contenders = {name: time_script for name in SCRIPTS} | {name: time_peer for name in PEERS}
-    contenders |= {f"minimal/{name}": time_short for name in SCRIPTS}
     for name, contender in contenders.items():
         contender(name, "CartPole-v1", 1, 0)  # warm up
     table: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
@@ -113,8 +62,6 @@ def main(steps: int = 10_240, repeats: int = 5, results: Path = RESULTS) -> None
             row = {phase: 1e6 * median(times[name][phase] for times in rounds) for phase in rounds[0][name]}
             ratios = [times["peer fastest"]["total"] / times[name]["total"] for times in rounds]
             row |= {"ratio": median(ratios), "lowest ratio": min(ratios), "highest ratio": max(ratios)}
-            if name in SCRIPTS:
-                row["floor"] = 1e6 * matmul_seconds(name, env_id) + row["environment"]
             table[env_id][name] = row
             print(env_id, name, {key: round(value, 2) for key, value in row.items()}, flush=True)
     save(results / "speed.json", origin() | {"steps": steps, "repeats": repeats, "microseconds": table})

@@ -16,7 +16,6 @@ class Job(NamedTuple):
     flags: str
     seed: int
     limits: tuple[float, ...] = ()  # each is picked after training, and judged on 20,000 fresh episodes
-    last_day: bool = False  # also measure the spread at the last step
 
     @property
     def command(self) -> str:
@@ -79,34 +78,13 @@ def basics() -> list[Job]:
     return suite
 
 
-RARE = {"loss of 200": (-200, 100), "loss of 2,000": (-2000, 1000), "prize of 500": (500, 200)}
-DELAYS = (0, 3)
-
-
-def tails() -> list[Job]:
-    """Rare outcomes, and the spread late in an episode. The tasks need no memory, and run faster without a core."""
-    common = "--core none --gamma 1"
-    cases = {
-        f"{name} after {delay}": f"{ours('RareOutcome', payout=payout, odds=odds, delay=delay)} {common}"
-        for name, (payout, odds) in RARE.items()
-        for delay in DELAYS
-    }
-    bet = {"DelayedBet": f"{ours('DelayedBet')} {common} --eval-episodes 2000"}
-    days = f"{ours('Days')} {common} --no-bootstrap-truncation"
-    clock = {"Days": days, "Days with a clock": f"{days} --env-wrappers gymnasium.wrappers:TimeAwareObservation"}
-    clock["Days with a clock, longer"] = clock["Days with a clock"] + " --total-timesteps 1e6"
-    late = [job._replace(last_day=True) for job in jobs(clock, DISTRIBUTIONAL, seeds=1)]
-    return jobs(cases, DISTRIBUTIONAL) + jobs(bet, tuple(SCRIPTS)) + late
-
-
-CORES, WINDOWS = ("lstm", "gru", "ssm"), ("cached", "truncated", "full")
+CORES = ("lstm", "gru", "ssm")
 RECALL = "--gae-lambda 0.8 --num-envs 16 --num-steps 256 --eval-episodes 200"
 EVERY_CORE = "--gae-lambda 0.8 --num-steps 128 --update-epochs 2 --eval-episodes 100"
 BLIND_CARTPOLE = "PositionOnlyCartPoleEasy"
 EASY = [
     *("Autoencode", "Battleship", "Concentration", "CountRecall", "HigherLower", "MineSweeper", "MultiarmedBandit"),
     *("RepeatFirst", "RepeatPrevious", "PositionOnlyCartPole", "VelocityOnlyCartpole", "NoisyPositionOnlyCartPole"),
-    *("PositionOnlyPendulum", "NoisyPositionOnlyPendulum"),
 ]
 
 
@@ -115,7 +93,6 @@ def popgym() -> list[Job]:
     cases = {
         f"{task} {core}": f"--env-id popgym:popgym-{task}Easy-v0 {EVERY_CORE} --total-timesteps 1e6 --core {core}"
         for task, core in product(EASY, (*CORES, "lru", "attention"))
-        if "Pendulum" not in task
     }
     return jobs(cases, MODES, seeds=1)
 
@@ -223,26 +200,13 @@ def pixels() -> list[Job]:
     return jobs(games, quantile, seeds=2) + jobs(grids, quantile, seeds=1) + jobs(masks | brief, quantile, seeds=2)
 
 
-def zoo() -> list[Job]:
-    """A few updates on environments of every kind, with no wrapper."""
-    ids = ["LunarLander-v3", "Hopper-v5", "FrozenLake-v1", "Blackjack-v1", "Taxi-v4", "minigrid:MiniGrid-Empty-5x5-v0"]
-    ids += [f"popgym:popgym-{task}Easy-v0" for task in EASY]
-    short = "--num-envs 8 --total-timesteps 1500 --eval-episodes 2"
-    cases = {env_id: f"--env-id {env_id} {short}" for env_id in ids}
-    cases["LunarLander-v3 continuous"] = cases["LunarLander-v3"] + """ --env-kwargs '{"continuous": true}'"""
-    return jobs(cases, tuple(SCRIPTS), seeds=1)
-
-
 SUITES: dict[str, list[Job]] = {
     "basics": basics(),
-    "tails": tails(),
     "memory": memory(),
     "popgym": popgym(),
     "attention": attention(),
     "cvar": cvar(),
     "pixels": pixels(),
     "ablations": ablations(),
-    "zoo": zoo(),
-    "classic": jobs({x: f"--env-id {x}-v1 --total-timesteps 5e5" for x in ("CartPole", "Acrobot")}, DISTRIBUTIONAL),
     "mujoco": jobs({x: f"--env-id {x}-v5 --total-timesteps 1e6 --eval-episodes 1" for x in MUJOCO}, ("quantile",)),
 }

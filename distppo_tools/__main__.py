@@ -7,12 +7,12 @@ from pathlib import Path
 import tyro
 from tyro.conf import Positional
 
-from distppo_tools.runs import ToolError, load_agent, script_for
+from distppo_tools.runs import ToolError, load_policy, script_for
 
 
 def require(*packages: str) -> None:
     if missing := [name for name in packages if not importlib.util.find_spec(name)]:
-        raise ToolError(f'this needs {" and ".join(missing)}: pip install "distppo[tools]"')
+        raise ToolError(f'this needs {" and ".join(missing)}: pip install ".[tools]" in a clone of distppo')
 
 
 def export(run: Positional[Path], cvar_limit: float | None = None, script: Path | None = None) -> None:
@@ -28,10 +28,10 @@ def export(run: Positional[Path], cvar_limit: float | None = None, script: Path 
 
     run = run.expanduser()
     module = script_for(run, script)
-    if cvar_limit is not None and not hasattr(module, "Survey"):
+    if cvar_limit is not None and not hasattr(module.Args, "cvar_limit"):
         raise ToolError(f"--cvar-limit: {module.SCRIPT} knows no CVaR")
-    agent = load_agent(run, module, **{} if cvar_limit is None else {"cvar_limit": cvar_limit})
-    print("Wrote", *export.export(module, agent, run))
+    policy = load_policy(run, module, **{} if cvar_limit is None else {"cvar_limit": cvar_limit})
+    print("Wrote", *export.export(module, policy, run))
 
 
 def report(

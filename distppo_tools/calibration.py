@@ -1,11 +1,13 @@
 """Whether a critic's distributions come true, at the start of an episode and along it."""
 
 import math
-from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray as Array
+
+from .interface import Script, having
+from .policy import Distribution
 
 LEVELS = (0.05, 0.25, 0.5)
 SLACK = 0.02  # a critic of 32 quantiles places a level no finer than this
@@ -36,50 +38,53 @@ def rank(values: Array, probs: Array, realised: float, rng: np.random.Generator)
     return float(np.interp(realised, values[order], probs[order].cumsum() - probs[order] / 2))
 
 
-def check(step: int, predicted: Any, realised: Array, alpha: float) -> Check:
+def check(step: int, predicted: Distribution, realised: Array, alpha: float) -> Check:
     """Compare a Distribution for each episode with the return that followed. The CVaRs are those of all together."""
     rng = np.random.default_rng(step)
     ranks = np.array([rank(*episode, rng) for episode in zip(predicted.values, predicted.probs, realised, strict=True)])
-    pooled = predicted._replace(values=predicted.values.ravel(), probs=predicted.probs.ravel())
-    seen = predicted._replace(values=realised, probs=np.ones(len(realised)))
+    pooled = Distribution(predicted.values.ravel(), predicted.probs.ravel() / predicted.probs.sum())
+    seen = Distribution(realised, np.full(len(realised), 1 / len(realised)))
     below = [float(np.mean(ranks < level)) for level in LEVELS]
     return Check(step, len(realised), below, float(pooled.cvar(alpha)), float(seen.cvar(alpha)))
 
 
-def play(script: Any, agent: Any, count: int) -> list[tuple[Array, Array, Array]]:
+def play(script: Script, agent: Any, count: int) -> list[tuple[Array, Array, Array]]:
     """For each of `count` episodes, the predicted values [T, K], their probabilities, and the returns from each step.
 
     Where the critic looks past a time limit, a draw from its last prediction stands for what would have followed.
     """
-    args = agent.args
-    looks_past = args.bootstrap_truncation and not agent.risk_width
-    width = min(count, 64)
-    left = [len(range(env, count, width)) for env in range(width)]
-    steps: list[list[Any]] = [[] for _ in left]
-    episodes = []
-    with (
-        script.own_generators(args.seed, 20) as seed,
-        closing(script.Envs(agent, width, seed, [], **script.step_limit(agent))) as envs,
-    ):
-        player = script.Player(agent, width, seed + width, args.eval_greedy)
-        while any(left):
-            rollout = script.collect_rollout(player, envs, 32)
-            critic = agent.predict(rollout.features)
-            futures = critic.sample(1)[1:, :, 0] * ~rollout.terminated * looks_past
-            for t, env in zip(*(rollout.real & np.greater(left, 0)).nonzero(), strict=True):
-                steps[env].append((critic.values[t, env], critic.probs[t, env], rollout.rewards[t, env]))
-                if rollout.ended[t, env] and left[env]:
-                    values, probs, returns = map(np.array, zip(*steps[env], strict=True))
-                    future = futures[t, env]
-                    for i in reversed(range(len(returns))):
-                        returns[i] = future = returns[i] + args.gamma * future
-                    episodes.append((values.astype(np.float32), probs.astype(np.float32), returns))
-                    steps[env] = []
-                    left[env] -= 1
-    return episodes
+    agent = having(agent, eval_episodes=count, num_envs=min(count, 64), eval_env_kwargs="{}")
+    rng = np.random.default_rng(0)
+    steps: list[list[Any]] = [[] for _ in range(agent.args.num_envs)]
+    cut_off: dict[int, Array] = {}  # for each environment whose episode a time limit has just ended, its returns
+    episodes: list[Any] = []
+
+    def add_future(returns: Array, future: float) -> None:
+        returns += agent.args.gamma ** np.arange(len(returns), 0, -1) * future
+
+    def watch(rollout: Any, gamma: float) -> Any:
+        values, probs = agent.predict(agent.tensor(rollout.features))
+        for t, env in np.ndindex(*rollout.valid.shape):
+            if env in cut_off:  # this step shows the final observation
+                add_future(cut_off.pop(env), rng.choice(values[t, env], p=probs[t, env]))
+            if not rollout.valid[t, env]:
+                continue
+            steps[env].append((values[t, env].astype("f"), probs[t, env].astype("f"), rollout.rewards[t, env]))
+            if rollout.done[t, env]:
+                *predicted, returns = map(np.array, zip(*steps[env], strict=True))
+                for i in reversed(range(len(returns) - 1)):
+                    returns[i] += gamma * returns[i + 1]
+                episodes.append((*predicted, returns))
+                steps[env] = []
+                if agent.args.bootstrap_truncation and not rollout.terminated[t, env]:
+                    cut_off[env] = returns
+        return script.Batch()
+
+    script.play_episodes(agent, 20, watch)
+    return [episode for episode in episodes if all(episode[-1] is not returns for returns in cut_off.values())]
 
 
-def along_the_episode(script: Any, agent: Any, count: int) -> list[Check]:
+def along_the_episode(script: Script, agent: Any, count: int) -> list[Check]:
     """Six steps up to the median length. Shares of each episode's own length would tell the check its future."""
     episodes = play(script, agent, count)
     length = int(np.median([len(returns) for *_, returns in episodes]))
@@ -87,5 +92,5 @@ def along_the_episode(script: Any, agent: Any, count: int) -> list[Check]:
     for step in np.unique(np.linspace(0, length - 1, 6).astype(int)).tolist():
         rows = [[x[step] for x in episode] for episode in episodes if len(episode[0]) > step]
         values, probs, realised = (np.array(x, float) for x in zip(*rows, strict=True))
-        checks.append(check(step, script.Distribution(values, probs), realised, agent.args.cvar_alpha))
+        checks.append(check(step, Distribution(values, probs), realised, agent.args.cvar_alpha))
     return checks

@@ -12,7 +12,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from distppo_tools import calibration, plots
-from distppo_tools.runs import load_agent, read_curves, read_summary, script_for
+from distppo_tools.runs import load_policy, read_curves, read_summary, script_for
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em; color: #222 }
@@ -27,9 +27,9 @@ class Run:
     def __init__(self, folder: Path, script_file: Path | None) -> None:
         self.folder = folder
         self.script = script_for(folder, script_file)
-        self.agent = load_agent(folder, self.script)
+        self.agent = load_policy(folder, self.script).agent
         self.args = self.agent.args
-        self.steps = self.script.read_checkpoint(folder)["counters"]["global_step"]
+        self.steps = self.agent.global_step
         self.summary = read_summary(folder)
         self.curves = read_curves(folder)
 
@@ -127,7 +127,7 @@ def frontiers(runs: list[Run]) -> Iterator[str]:
 
 
 def calibrations(runs: list[Run], episodes: int) -> Iterator[str]:
-    if judged := [run for run in runs if episodes and hasattr(run.script, "Distribution")]:
+    if judged := [run for run in runs if episodes and hasattr(run.args, "cvar_alpha")]:
         yield tag("h2", "Calibration along the episode")
         yield tag(
             "p", f"From {episodes} fresh episodes, on the settings of training. A right critic stays in the bands."
@@ -135,9 +135,8 @@ def calibrations(runs: list[Run], episodes: int) -> Iterator[str]:
     for run in judged:
         yield tag("h3", run.folder)
         try:
-            agent = run.script.build_agent(run.args)[0]
-            run.script.load_into(agent)
-            checks = calibration.along_the_episode(run.script, agent, episodes)
+            run.script.inspect_env(run.args)
+            checks = calibration.along_the_episode(run.script, run.agent, episodes)
         except (run.script.SettingError, run.script.TrainingError) as error:
             yield tag("p", f"Not checked: {error}")
             continue

@@ -14,16 +14,14 @@ from gymnasium import spaces
 GOOD = {"x": np.zeros(3, np.float32)}
 # For each fault: what `step` then gives or does, and words that the message must have.
 FAULTS = {
-    "shape": (lambda: ({"x": np.zeros(2)}, 0.0, False, False, {}), r"step\(\) gave.*shape \(2,\).*\(3,\), float32"),
-    "type": (lambda: ({"x": "abc"}, 0.0, False, False, {}), r"step\(\) gave the observation 'abc'"),
-    "key": (lambda: ({}, 0.0, False, False, {}), r"step\(\) gave an observation without the key 'x'"),
-    "reward": (lambda: (GOOD, [1.0, 2.0], False, False, {}), r"step\(\) gave the reward \[1.0, 2.0\]"),
-    "none": (lambda: (GOOD, None, False, False, {}), r"step\(\) gave the reward None"),
-    "old": (lambda: (GOOD, 0.0, False, {}), r"step\(\).*old Gym"),
-    "nan": (lambda: (GOOD, np.nan, False, False, {}), "non-finite reward"),
-    "huge": (lambda: (GOOD, 1e39, False, False, {}), "too large reward.*1e.39"),
+    "shape": (lambda: ({"x": np.zeros(2)}, 0.0, False, False, {}), r"shape \(2,\).*\(3,\), float32"),
+    "type": (lambda: ({"x": "abc"}, 0.0, False, False, {}), "the observation 'abc'"),
+    "reward": (lambda: (GOOD, [1.0, 2.0], False, False, {}), r"the reward \[1.0, 2.0\]"),
+    "none": (lambda: (GOOD, None, False, False, {}), "the reward None"),
+    "nan": (lambda: (GOOD, np.nan, False, False, {}), "reward is nan"),
+    "huge": (lambda: (GOOD, 1e39, False, False, {}), "reward is 1e.39"),
     "unpicklable": (lambda: fail(Odd(threading.Lock(), 2)), "my own words"),
-    "exit": (lambda: os._exit(3), "worker process of .*Faulty-v0 has died"),
+    "exit": (lambda: os._exit(3), "worker process has died"),
     "block": (lambda: Path("blocked").touch() or time.sleep(600), ""),
 }
 
@@ -49,7 +47,7 @@ class Faulty(gym.Env):
     def reset(self, *, seed=None, options=None):
         if self.fault == "reset":
             raise RuntimeError("my own words")
-        return GOOD if self.fault == "old reset" else (GOOD, {})
+        return GOOD, {}
 
     def step(self, action):
         self.steps += 1

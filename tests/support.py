@@ -3,29 +3,40 @@
 import importlib.util
 import itertools
 import os
+import re
 import sys
 from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import toy_envs  # noqa: F401
+import wild_envs  # noqa: F401
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import benchmark.envs  # noqa: F401
 import distppo_categorical as categorical
 import distppo_quantile as quantile
-import minimal.categorical
-import minimal.modes
-import minimal.quantile
 import recurrent_ppo_modes as modes
+from distppo_tools.policy import Distribution
 
 ROOT = Path(__file__).resolve().parent.parent
 ALL, DISTRIBUTIONAL = (quantile, categorical, modes), (quantile, categorical)
-SHORT = {quantile: minimal.quantile, categorical: minimal.categorical, modes: minimal.modes}
 CLIP_MODES = ("per_quantile", "mean_only", "mean_and_variance")
+FIXTURES = ROOT / "tests" / "checkpoints"
 TINY = dict(num_envs=4, num_steps=16, hidden_size=16, num_minibatches=2, update_epochs=2, device="cpu")
 CHILD_ENV = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT)]), "OMP_NUM_THREADS": "1"}
+VARIED_RUNS = [
+    (quantile, dict(env_id="BothEndsBox-v0", cvar_limit=0.0, cvar_alpha=1.0, vf_clip_mode="mean_and_variance")),
+    (quantile, dict(env_id="Corner-v0", env_kwargs={"beside": True}, core="none", num_minibatches=8)),
+    (categorical, dict(env_id="Masked-v0", vf_clip_mode="per_quantile", observe_reward=True)),
+    *(
+        (modes, dict(env_id="Toy-v0", core=core, recurrent_mode="truncated", bptt_steps=5, burn_in_steps=2))
+        for core in ("gru", "lru", "attention")
+    ),
+    (modes, dict(env_id="Toy-v0", recurrent_mode="truncated", bptt_steps=5, adaptive_bptt=True)),
+]
 
 
 def short_name(script):
@@ -52,9 +63,15 @@ def tiny_flags(run_dir="run"):
     return [*flags, "--total-timesteps", "150", "--eval-episodes", "4", "--run-dir", str(run_dir)]
 
 
+def fresh_agent(script, **settings):
+    args = script.Args(**{"device": "cpu"} | settings)
+    torch.manual_seed(args.seed)
+    return script.make_agent(args, script.inspect_env(args))
+
+
 def make_agent(script, **settings):
-    """An agent whose every layer matters: the heads of a fresh one are nearly zero."""
-    agent = script.new_agent(script.Args(**TINY | settings))
+    """A small agent whose every layer matters: the heads of a fresh one are nearly zero."""
+    agent = fresh_agent(script, **TINY | settings)
     perturb(agent, 0.1)
     return agent
 
@@ -65,37 +82,46 @@ def perturb(module, size):
             parameter += size * torch.randn_like(parameter)
 
 
-def rollouts(script, agent, count=1):
+def rollouts(script, agent, count=1, evaluating=False):
+    """Each as a pair: the rollout, and the step that would come next."""
     args = agent.args
-    with closing(script.Envs(agent, args.num_envs, 0, [])) as envs:
-        player = script.Player(agent, args.num_envs, 0)
-        return [script.collect_rollout(player, envs, args.num_steps) for _ in range(count)]
+    with closing(script.make_envs(args, args.num_envs)) as envs:
+        collector = agent.Collector(agent, args.num_envs, 0, evaluating)
+        collector.observe(*envs.reset(seed=0))
+        return [(script.collect_rollout(collector, envs, args.num_steps), collector.peek()) for _ in range(count)]
 
 
-def make_batch(script, agent, rollout, constraint=None):
-    return script.make_batch(agent, rollout, *(() if script is modes else (constraint,)))[0]
-
-
-def first_state(rollout):
-    return (rollout.states[0] if hasattr(rollout, "states") else rollout.first_state).clone()
+def play(script, agent, **options):
+    return rollouts(script, agent, **options)[0][0]
 
 
 def prepared(script, **settings):
-    """An agent, its second rollout (which starts in mid-episode), and that rollout's batch."""
+    """An agent, and the batch of its second rollout, which starts in mid-episode."""
     agent = make_agent(script, **settings)
-    earlier, rollout = rollouts(script, agent, 2)
-    make_batch(script, agent, earlier)
-    return agent, rollout, make_batch(script, agent, rollout)
+    _, (batch, _) = (script.make_batch(agent, *pair) for pair in rollouts(script, agent, 2))
+    return agent, batch
+
+
+def loss_of(script, agent, batch):
+    """The loss, the log-ratios and the logs of a whole batch."""
+    return script.ppo_loss(agent, batch, batch.state[0])
+
+
+def means(agent, features):
+    predicted = agent.predict(torch.as_tensor(features))
+    return Distribution(*predicted).mean() if isinstance(predicted, tuple) else predicted
+
+
+def fit_returns(agent, mean, std):
+    agent.return_stats.update(np.array([mean - std, mean + std], float))
 
 
 def adam(agent):
     return torch.optim.Adam(agent.parameters(), 1e-3, fused=True)
 
 
-def update(script, agent, optimizer, batch, rollout):
-    if script is modes:
-        return script.update(agent, optimizer, batch, rollout.states, script.window_length(agent.args))
-    return script.update(agent, optimizer, batch, rollout.first_state)
+def folder_content(folder="run"):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def gradient(loss, module):
@@ -108,7 +134,9 @@ def checkpoint(run_dir="run"):
 
 
 def weights(run_dir="run"):
-    return torch.cat([x.flatten() for x in checkpoint(run_dir)["agent"].values() if isinstance(x, torch.Tensor)])
+    return torch.cat(
+        [x.flatten() for name, x in checkpoint(run_dir)["agent"].items() if not re.search("stats|_extra", name)]
+    )
 
 
 def events(run_dir="run"):

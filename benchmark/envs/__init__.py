@@ -20,22 +20,21 @@ def make_vector(gamble: type[exact.Gamble], num_envs: int, **kwargs: Any) -> gym
 
 
 for module, names in {
-    exact: ["Endless", "Noise", "DelayedBet"],
-    memory: ["DelayedCue", "Copy", "NBack", "AssociativeRecall", "Bandit"],
-    variants: ["CartPoleNoVel", "ScaledReward"],
+    exact: ["Endless", "Noise"],
+    memory: ["DelayedCue", "Bandit"],
+    variants: ["CartPoleNoVel"],
 }.items():
     for name in names:
         register(name, f"{module.__name__}:{name}")
 
 register("CartPoleCents", variants.ScaledReward, kwargs={"scale": 100})
-register("Days", f"{exact.__name__}:Days", max_episode_steps=60)
 
 for gamble in (exact.OneBet, exact.Venture, exact.HiddenLuck, exact.RareOutcome):
     entry_point = f"{exact.__name__}:{gamble.__name__}"
     register(gamble.__name__, entry_point, vector_entry_point=partial(make_vector, gamble))
 
 for rules in (
-    *(risky.FaintEdge, risky.Betting, risky.GuardedMaze, risky.Prices, risky.Newsvendor, risky.Machine, risky.Hedge),
+    *(risky.FaintEdge, risky.Betting, risky.Newsvendor, risky.Machine, risky.Hedge),
     *(risky.Portfolio, risky.Forecast, memory.FirstSign),
 ):
     one, many = partial(batched.One, rules), partial(batched.Many, rules)

@@ -58,17 +58,6 @@ class Noise(Counted):
         return self.np_random.normal()
 
 
-class Days(Noise):
-    """Noise without end, and an observation that tells nothing. Only a time limit of 60 days stops it."""
-
-    def __init__(self) -> None:
-        super().__init__(10**9)
-        self.observation_space = spaces.Box(-1, 1, (1,))
-
-    def observe(self) -> np.ndarray:
-        return np.zeros(1, np.float32)
-
-
 class Gamble(Counted):
     """Draws each reward from `rounds[step][action]`, the same table that benchmark.optimum solves."""
 
@@ -134,22 +123,3 @@ class RareOutcome(Gamble):
     def __init__(self, payout: float = -200.0, odds: int = 100, delay: int = 0) -> None:
         outcomes = [(1 / odds, payout), (1 - 1 / odds, 1.0)]
         super().__init__([[[(1.0, 0.0)]] * 2] * delay + [[outcomes] * 2])
-
-
-class DelayedBet(Counted):
-    """The first action takes a sure 0, or a bet worth -0.5: three steps later it pays 1.5, or -198.5 once in 100."""
-
-    def __init__(self) -> None:
-        super().__init__(4)
-        self.observation_space = spaces.Discrete(10)
-        self.bet = False
-
-    def observe(self) -> int:
-        return 2 * self.t + (self.bet and self.t > 0)
-
-    def reward(self, action: int) -> float:
-        if self.t == 0:
-            self.bet = bool(action)
-        if not self.bet or self.t < 3:
-            return 0.0
-        return -198.5 if self.np_random.random() < 0.01 else 1.5

@@ -59,43 +59,6 @@ class DelayedCue(Quiz):
         return [(cue, None), *[(blank, None)] * self.delay, (prompt, cue)]
 
 
-class Copy(Quiz):
-    """`length` symbols, then `delay` blank steps, then one prompt for each symbol in order."""
-
-    def __init__(self, length: int = 3, delay: int = 5, symbols: int = 2) -> None:
-        super().__init__(symbols + 2, symbols)
-        self.length, self.delay = at_least(1, "length", length), at_least(0, "delay", delay)
-
-    def write_script(self) -> Script:
-        text, blank, prompt = self.draw(self.length), self.symbols, self.symbols + 1
-        return [*((symbol, None) for symbol in text), *[(blank, None)] * self.delay, *((prompt, s) for s in text)]
-
-
-class NBack(Quiz):
-    """A stream of symbols. At each of `length` steps, name the one from `n` steps before."""
-
-    def __init__(self, n: int = 2, length: int = 20, symbols: int = 2) -> None:
-        super().__init__(symbols, symbols)
-        self.n, self.length = at_least(1, "n", n), at_least(1, "length", length)
-
-    def write_script(self) -> Script:
-        stream = self.draw(self.n + self.length)
-        return [(symbol, stream[t - self.n] if t >= self.n else None) for t, symbol in enumerate(stream)]
-
-
-class AssociativeRecall(Quiz):
-    """`length` keys in random order, each followed by its value. Then one key again: name its value."""
-
-    def __init__(self, length: int = 3, symbols: int = 2) -> None:
-        self.length = at_least(1, "length", length)
-        super().__init__(symbols + length, symbols)
-
-    def write_script(self) -> Script:
-        keys = (self.symbols + self.np_random.permutation(self.length)).tolist()
-        pairs = list(zip(keys, self.draw(self.length), strict=True))
-        return [*((token, None) for pair in pairs for token in pair), pairs[self.np_random.integers(self.length)]]
-
-
 class Bandit(gym.Env):
     """Ten pulls. One of two arms pays `scale`, and only the reward shows which. The best mean is 9.5 times that."""
 

@@ -49,67 +49,6 @@ class Betting(Coin):
         return (tokens + gains)[:, None], gains, (tokens + gains) % 256 == 0
 
 
-class GuardedMaze(Rules):
-    """Greenberg et al. 2022: the short way to the goal passes a guard, who may charge a toll. The long way is safe.
-
-    A state is the position, and whether the guard has been met.
-    """
-
-    length, goal, guard = 161, (6, 2), (5, 1)
-    observation_space, action_space = spaces.Box(0, 1, (64,)), spaces.Discrete(4)
-    moves = np.array([(1, 0), (-1, 0), (0, 1), (0, -1)])
-    walls = np.pad(np.zeros((6, 6), bool), 1, constant_values=True)
-    walls[3:6, 5] = walls[5, 2:6] = True
-
-    def start(self, count: int, rng: np.random.Generator) -> Array:
-        return np.column_stack([rng.integers(1, 4, (count, 2)), np.zeros(count)])
-
-    def blocked(self, positions: Array) -> Array:
-        return self.walls[*positions.round().clip(0, 7).astype(int).T]
-
-    def move(self, t: Array, states: Array, actions: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
-        here, met = states[:, :2], states[:, 2] > 0
-        there = here + self.moves[actions] + rng.normal(0, 0.2, here.shape)
-        there = np.where((self.blocked(there) | self.blocked((here + there) / 2))[:, None], here, there)
-        guarded, arrived = ((there.round() == place).all(1) for place in (self.guard, self.goal))
-        tolls = rng.exponential(32, len(t)) * (rng.random(len(t)) < 0.2) * (guarded & ~met)
-        return np.column_stack([there, met | guarded]), 16.0 * arrived - (t < 32) - tolls, arrived
-
-    def observe(self, t: Array, states: Array) -> Array:
-        """The position, spread bilinearly over the cells."""
-        near = (1 - np.abs(states[:, :2, None] - np.arange(8))).clip(min=0).astype(np.float32)
-        return (near[:, 0, :, None] * near[:, 1, None]).reshape(-1, 64)
-
-
-class Prices(Rules):
-    """60 days of the S&P 500, from a random day of a period. Rewards are in percent; a unit traded costs 0.05.
-
-    The prices are those that the package `arch` ships, 1999 to 2018. A state is the day and the position.
-    """
-
-    length, positions = 60, np.array([0, 0.25, 0.5, 1, 1.5])
-    observation_space, action_space = numbers(5), spaces.Discrete(5)
-
-    def __init__(self, first_year: int = 1999, last_year: int = 2013) -> None:
-        from arch.data import sp500
-
-        changes = 100 * sp500.load()["Adj Close"].pct_change()
-        known = np.column_stack([changes, changes.rolling(20).mean(), changes.rolling(20).std()])
-        chosen = changes.index.year.isin(range(first_year, last_year + 1)) & np.isfinite(known).all(1)
-        self.known = known[chosen]  # on each day: its change, and the mean and std of the last 20
-
-    def start(self, count: int, rng: np.random.Generator) -> Array:
-        return np.column_stack([rng.integers(len(self.known) - self.length, size=count), np.zeros(count)])
-
-    def move(self, t: Array, states: Array, actions: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
-        tomorrow, held = states[:, 0].astype(int) + 1, self.positions[actions]
-        rewards = held * self.known[tomorrow, 0] - 0.05 * np.abs(held - states[:, 1])
-        return np.column_stack([tomorrow, held]), rewards, np.zeros(len(t), bool)
-
-    def observe(self, t: Array, states: Array) -> Array:
-        return np.column_stack([t, states[:, 1], self.known[states[:, 0].astype(int)]]).astype(np.float32)
-
-
 class Newsvendor(Rules):
     """On each of 10 days, stock 0 to 20 units at a cost of 2, and sell them at 3 up to a random demand of mean 10."""
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import tyro
 
-from benchmark.report import learning, memory, pitfalls, plots, risk, tails, timing
+from benchmark.report import learning, memory, pitfalls, plots, risk, timing
 from benchmark.results import ROOT
 
 BLOCK = re.compile(r"(<!-- report: (\w+)\.([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
-MODULES = {module.__name__.split(".")[-1]: module for module in (learning, memory, pitfalls, risk, tails, timing)}
+MODULES = {module.__name__.split(".")[-1]: module for module in (learning, memory, pitfalls, risk, timing)}
 
 
 def content(module: str, call: str) -> str:
@@ -27,7 +27,7 @@ def main(root: Path = ROOT, table: str | None = None) -> None:
 
     Args:
         root: the folder that holds README.md and docs/
-        table: only print this one, such as tails.means, from the results of its suite
+        table: only print this one, such as learning.ablations, from the results of its suite
     """
     if table:
         return print(content(*table.split(".")))

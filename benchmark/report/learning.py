@@ -8,9 +8,9 @@ from numpy import ndarray as Array
 from scipy import stats
 
 from benchmark import basket
-from benchmark.report.markdown import commands, each, table, values
-from benchmark.results import RESULTS, SCRIPTS, read_suite
-from benchmark.suites import ABLATION_TASKS, CONTROL, GAMES, SUITES, VARIANTS
+from benchmark.report.markdown import each, table, values
+from benchmark.results import SCRIPTS
+from benchmark.suites import ABLATION_TASKS, CONTROL, SUITES, VARIANTS
 
 PUBLISHED = {"HalfCheetah": 1443, "Hopper": 2383, "Walker2d": 2288}  # CleanRL's training return after 1M steps
 
@@ -87,18 +87,6 @@ def ablations() -> str:
             rows[name].append("{} ({} to {})".format(*(each([x], digits) for x in figures[:3])))
         rows["smallest gain that would show"].append(each([2.8 * max(found[name][3] for name in effects)], digits))
     return table(["", *ABLATION_TASKS], [(name, *cells) for name, cells in rows.items()])
-
-
-def minatar() -> str:
-    peers, published = read_suite(RESULTS / "peers.jsonl"), dict(zip(GAMES, (28, 15, 131), strict=True))
-    rows = []
-    for game in GAMES:
-        theirs = [run["train_return"] for name, run in peers.items() if name.startswith(game)]
-        rows.append(
-            (game, each(values("pixels", game, "quantile", "train_return"), 1), each(theirs, 1), published[game])
-        )
-    header = ["game", "ours", "Stable-Baselines3 PPO", "gymnax PPO, 10M steps"]
-    return table(header, rows) + "\n\n" + commands("pixels", GAMES[0])
 
 
 def pixels() -> str:

@@ -54,7 +54,6 @@ def popgym() -> str:
     rows = [
         (task, *(each(values("popgym", f"{task} {core}", "modes"), 2) for core in cores), PAPER.get(f"{task}Easy", ""))
         for task in EASY
-        if "Pendulum" not in task
     ]
     example = commands("popgym", "Autoencode lstm", script="modes")
     return table(["Easy task", *cores, "POPGym's best"], rows) + "\n\n" + example

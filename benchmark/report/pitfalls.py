@@ -1,11 +1,15 @@
 """Each pitfall's patch, and what it does."""
 
+import difflib
+import textwrap
+
 from benchmark.pitfalls import PITFALLS, table
 from benchmark.results import RESULTS, read_suite
 
 
 def show(name: str) -> str:
     pitfall = PITFALLS[name]
-    lines = [sign + line.strip() for sign, text in zip("-+", pitfall.wrong, strict=True) for line in text.splitlines()]
+    right, wrong = (textwrap.dedent(text).splitlines() for text in pitfall.wrong)
+    lines = [line[0] + line[2:] for line in difflib.ndiff(right, wrong) if line[0] != "?"]
     figures = table(read_suite(RESULTS / "pitfalls.jsonl")[name]["runs"])
     return "\n".join(["```diff", *lines, "```", "", figures])

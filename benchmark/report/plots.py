@@ -49,7 +49,7 @@ def update() -> Figure:
     axes = figure.add_subplot(xlim=(0, 10), ylim=(0, 3))
     axes.set_axis_off()
     phases = {
-        "1. Play": "inputs [T, N, 6]\nactions, rewards [T, N]\nlog_probs [T, N]\nfeatures [T, N, H]",
+        "1. Play": "observation [T, N, 4]\nactions, rewards [T, N]\noutputs [T, N, 2]\nfeatures [T, N, H]",
         "2. make_batch": "old_predictions [T, N, C, K]\nadvantages [T, N]\ntargets [T, N, P]\nPopArt moves the scale",
         "3. update": "16 minibatches [T, N / 4]\nreplay the LSTM\npolicy and critic losses\none Adam step each",
     }

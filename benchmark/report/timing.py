@@ -22,7 +22,7 @@ def headline() -> str:
     ratios = [rows[name]["ratio"] for rows in load("speed.json")["microseconds"].values() for name in SCRIPTS]
     shares = [median(map(share, pairs)) for pairs in load("race.json")["runs"].values()]
     return (
-        f"- On the same work, the long scripts run {min(ratios):.1f} to {max(ratios):.1f} times as fast as "
+        f"- On the same work, the scripts run {min(ratios):.1f} to {max(ratios):.1f} times as fast as "
         f"sb3-contrib's `RecurrentPPO`. Against the peers' tuned settings, our defaults reach a fixed return first on "
         f"{sum(x < 1 for x in shares)} of {len(shares)} tasks."
     )
@@ -35,7 +35,7 @@ def speed() -> str:
             PEERS.get(name, name),
             *(f"{1e6 / row[name]['total']:,.0f} ({row[name]['ratio']:.1f})" for row in by_env.values()),
         )
-        for name in (*SCRIPTS, *(f"minimal/{name}" for name in SCRIPTS), *PEERS)
+        for name in (*SCRIPTS, *PEERS)
     ]
     return table(["steps a second (ratio)", *by_env], rows)
 

@@ -1,0 +1,131 @@
+"""Draws the risk parameters of training, and steers half of them to the limit."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ..interface import Json
+from .mixing import MIN_TAIL
+
+MAX_AVERSION = 1000  # the mean then does little but break ties, as in return capping: arxiv.org/abs/2504.20887
+DRAWN_AVERSION = 100  # the most in an episode that is not steered: stricter ones teach little of the task
+FIRST_AVERSION = 10  # once the limit is missed; from 0, caution would come when the policy has ceased to explore
+LIMIT_SHARES = (0.5, 0.35, 0.7, 0.1)  # steered; the rest may share its v, or have one near the limit, and have k = 0
+FRONTIER_SHARES = (0.5, 0, 0, 0.4)  # the steered half pulls to the safe end, and would drown a rarely played bold one
+HEADROOM = 0.7  # the best v lies up to so many std above the limit, and the closer the tighter the limit is
+JITTER = 0.1  # of a drawn v, as a share of its spread, so that the network learns the neighbours too
+AVERSION_PACE = 0.5  # for each renewal of the recent episodes; faster, k would follow the noise
+THRESHOLD_PACE = 0.2  # likewise for v
+
+
+@dataclass
+class CvarConstraint:
+    """A PI controller raises the steered k while its episodes fall short of the limit.
+
+    Without a limit they always do, so it heads for the frontier's safe end, which is the hardest to learn.
+    """
+
+    limit: float | None
+    alpha: float
+    threshold: float = 0.0  # the steered v
+    multiplier: float = 0.0  # the steered k, times alpha
+    integral: float = 0.0  # of the PI controller
+    spread: float = 0.0  # of the steered episodes' lower tail; 0 until steering starts
+    returns: list[float] = field(default_factory=list)  # of recent steered episodes
+    others: list[float] = field(default_factory=list)  # of the other recent episodes
+
+    def __post_init__(self) -> None:
+        self.find_thresholds()
+
+    def find_thresholds(self) -> None:
+        """The best v is the alpha-quantile of some policy, and a safer policy's lies higher among today's returns."""
+        returns = self.others + self.returns or [0.0]
+        self.thresholds = np.quantile(returns, np.linspace(0, 1, 100) ** 2 * (0.4 + 0.6 * self.alpha))
+        self.std = float(np.std(returns))
+
+    def aversion(self, factor: float | Array = 1.0) -> Any:
+        return np.minimum(factor * self.multiplier / self.alpha, MAX_AVERSION).tolist()
+
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        """Rows (v, k, steered). Mild ones keep the policy learning the task, while strict ones teach it caution."""
+        shares = FRONTIER_SHARES if self.limit is None else LIMIT_SHARES
+        steered, alike, near_limit, neutral = (rng.random(count) < share for share in shares)
+        noise = rng.normal(size=(2, count))  # for v and for log k
+        v = rng.choice(self.thresholds, count) + JITTER * self.thresholds.std() * noise[0]
+        if self.limit is not None:  # on a log scale, from a hundredth of a std
+            v = np.where(near_limit, self.limit + self.std * HEADROOM / 70 ** rng.random(count), v)
+        k = np.expm1(rng.uniform(0, math.log1p(DRAWN_AVERSION), count)) * ~neutral
+        v = np.where(steered | alike, self.threshold + JITTER * self.spread * noise[0], v)
+        return np.column_stack([v, np.where(steered, self.aversion(np.exp(noise[1] / 4)), k), steered])
+
+    def candidates(self, rng: np.random.Generator) -> list[list[float]]:
+        """The pairs to measure, most needed first: a range of k at the steered and at lower v, k = 0, and others."""
+        lowest = self.threshold - self.spread if self.limit is None else self.limit
+        ladder = [[self.threshold, self.aversion(factor)] for factor in (1, 2, 0.5, 4, 0.25, 16, 0.1)]
+        lower = [[lowest + share * (v - lowest), k] for share in (0.1, 0.5) for v, k in ladder[:5]]
+        others = [[v, k] for v, k, steered in self.draw(rng, 200).tolist() if k and not steered]
+        pairs = [*ladder[:2], [0.0, 0.0], *lower[:2], *ladder[2:], *lower[2:], *others[:17]]
+        return [pair for i, pair in enumerate(pairs) if pair not in pairs[:i]]
+
+    def steer(self, returns: Array, risk: Array, return_std: float, progress: float, sample_cvar: Callable) -> Json:
+        """Learn from the episodes that have just ended, and the rows that they had drawn."""
+        steered = risk[:, 2] > 0
+        below = (returns < risk[:, 0])[steered].mean() if self.spread and steered.any() else None
+        logs = self.update(returns[steered].tolist(), return_std, progress, sample_cvar, below)
+        self.others = self.recent(self.others, returns[~steered].tolist())
+        self.find_thresholds()
+        return logs
+
+    def recent(self, old: list[float], new: list[float]) -> list[float]:
+        return (old + new)[-max(math.ceil(2 * MIN_TAIL / self.alpha), len(new)) :]
+
+    def update(
+        self, new: list[float], return_std: float, progress: float, sample_cvar: Callable, below: float | None = None
+    ) -> Json:
+        """Move k and v, given the steered episodes that have just ended, and their share below v."""
+        self.returns = self.recent(self.returns, new)
+        if not new or len(self.returns) * self.alpha < MIN_TAIL / 2 or not return_std:
+            return {"train/cvar_multiplier": self.multiplier}
+        cvar, stderr = sample_cvar(np.array(self.returns), self.alpha)
+        new_share = len(new) / len(self.returns)  # as a rate, this counts each episode once
+        if not (self.spread or self.integral) and self.limit is not None and cvar < self.limit:
+            self.integral = FIRST_AVERSION * self.alpha
+
+        # The scale comes from the lower tail: a long upper one would inflate a std, and the multiplier would creep.
+        self.spread = max(float(np.quantile(self.returns, min(1, 2 * self.alpha))) - cvar, 0.01 * return_std)
+        shortfall = self.spread if self.limit is None else self.limit + stderr / 2 - cvar  # selection will need room
+        error = shortfall / (abs(shortfall) + self.spread)
+        self.integral += AVERSION_PACE * new_share * error * (self.alpha + self.integral)
+        self.integral = min(max(self.integral, 0.0), MAX_AVERSION * self.alpha)
+        self.multiplier = self.integral * math.exp(error)
+
+        if below is None:
+            self.threshold = self.first_threshold(cvar, progress)
+        else:
+            self.threshold = self.next_threshold(cvar, progress, below, new_share, return_std)
+        return {"train/cvar": cvar, "train/cvar_multiplier": self.multiplier}
+
+    def first_threshold(self, cvar: float, progress: float) -> float:
+        """A policy adapts to a low v and keeps it low, so start where the alpha-quantile should end up."""
+        mean = float(np.mean(self.returns))
+        limit = cvar if self.limit is None else self.limit
+        levels = np.linspace(0.5, 1.5, 11) * min(self.alpha, 2 / 3)  # several, since one may jump between outcomes
+        quantile = np.quantile(self.returns, levels).mean()
+        threshold = float(quantile + ((limit + mean) / 2 - quantile) * max(0, 1 - 2 * progress))
+        # The best policy's v is not below the limit. But one above the mean would make it indifferent to risk.
+        return max(threshold, min(limit, mean))
+
+    def next_threshold(self, cvar: float, progress: float, below: float, new_share: float, return_std: float) -> float:
+        """Follow the Lagrangian's slope in v, k (alpha - below). The quantile would lag, as returns pile up above v."""
+        slope = max(1 - below / self.alpha, -3)  # bounded, as one bad rollout can put many below
+        reach = max(self.threshold - cvar, 0) + 0.02 * return_std  # never 0, or v could not leave a sure return
+        # Exploration puts many episodes below any v. If k can rise no more, v must go where a met limit would have it.
+        # A v that is too high makes the policy bolder and the gap wider, so the gap is bounded, and ends halfway.
+        gap = float(min(np.quantile(self.returns, self.alpha) - cvar, HEADROOM * np.std(self.returns)))
+        gap *= self.aversion() == MAX_AVERSION and progress < 0.5
+        floor = -math.inf if self.limit is None else min(self.limit + gap, float(np.mean(self.returns)))
+        return float(max(self.threshold + THRESHOLD_PACE * new_share * slope * reach, floor))

@@ -1,0 +1,93 @@
+"""Whether a policy meets its CVaR limit on fresh episodes, and if not, why."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..interface import Json, Script, having
+from .constraint import MAX_AVERSION
+from .mixing import MIN_TAIL, SURE
+from .selection import widened
+
+TAIL = 1000  # episodes in the tail that a first look has, if it can afford them
+FIRST_COST = 0.25  # the steps of a first look, as a share of those of training
+MOST_COST = 2.0  # and of all looks, while the verdict is open
+OPEN = "too few episodes to say"
+
+
+def verdict(cvar: float, stderr: float, count: int, limit: float, alpha: float) -> str:
+    """A small sample tends to lack the worst episodes, so it can show that a limit is missed, but not that it holds."""
+    room = 0 if math.isclose(cvar, limit) else cvar - limit
+    if room < -SURE * stderr:
+        return "not met"
+    return "met" if room >= SURE * stderr and count * alpha >= MIN_TAIL else OPEN
+
+
+def play_to_verdict(script: Script, agent: Any) -> Any:
+    """Unless --eval-episodes is set, add episodes up to a full tail, and more while the verdict is open."""
+    args = agent.args
+    episodes = script.play_episodes(agent)
+    if args.eval_episodes is not None:
+        return episodes
+    first, most = (int(cost * agent.global_step / episodes.lengths.mean()) for cost in (FIRST_COST, MOST_COST))
+    wanted = min(first, math.ceil(TAIL / args.cvar_alpha))
+    while (more := min(wanted, most) - len(episodes.returns)) > 0:
+        added = script.play_episodes(having(widened(script, agent), eval_episodes=more), 100 + len(episodes.returns))
+        episodes = script.Batch(**{name: np.concatenate([x, vars(added)[name]]) for name, x in vars(episodes).items()})
+        cvar, stderr = script.sample_cvar(episodes.discounted_returns, args.cvar_alpha)
+        count = len(episodes.returns)
+        if args.cvar_limit is not None and verdict(cvar, stderr, count, args.cvar_limit, args.cvar_alpha) == OPEN:
+            wanted *= 2
+    return episodes
+
+
+def judge(script: Script, agent: Any) -> Json | None:
+    """The `eval` object of summary.json, with the verdict."""
+    args = agent.args
+    if args.eval_episodes == 0:
+        return None
+    episodes = play_to_verdict(script, agent)
+    result = script.describe_episodes(agent, episodes)
+    cvar = result["cvar"]
+    count = len(episodes.returns)
+    if count * args.cvar_alpha >= MIN_TAIL:
+        print(f"CVaR at {args.cvar_alpha:g}: {cvar:.4g} +/- {result['cvar_stderr']:.2g} (standard error)")
+    if (limit := args.cvar_limit) is not None:
+        result["cvar_limit_met"] = cvar >= limit or math.isclose(cvar, limit)
+        result["cvar_verdict"] = verdict(cvar, result["cvar_stderr"], count, limit, args.cvar_alpha)
+        result["undiscounted_cvar"], _ = script.sample_cvar(episodes.returns, args.cvar_alpha)
+        discount = f" (discounted by {args.gamma:g}; the undiscounted CVaR is {result['undiscounted_cvar']:.4g})"
+        print(f"CVaR limit of {limit:g}: {result['cvar_verdict']}{discount if args.gamma < 1 else ''}")
+    return result
+
+
+def explain(script: Script, agent: Any, result: Json) -> None:
+    """Why the CVaR is below its limit, and what to do next."""
+    args = agent.args
+    constraint = agent.constraint
+    if not constraint.multiplier and len(constraint.returns) * args.cvar_alpha < MIN_TAIL / 2:
+        needed = f"{MIN_TAIL / args.cvar_alpha:,.0f}"
+        script.say(f"warning: steering never started, which takes {needed} episodes; raise --total-timesteps")
+    elif result.get("cvar_limit_met") is False:
+        script.say(f"Cause: {cause(script, agent, len(result['returns']))}")
+
+
+def cause(script: Script, agent: Any, count: int) -> str:
+    args = agent.args
+    if agent.is_box and not args.eval_greedy:
+        calm = script.play_episodes(having(agent, eval_greedy=True, eval_episodes=min(count, 4000)))
+        if script.sample_cvar(calm.discounted_returns, args.cvar_alpha)[0] >= args.cvar_limit:
+            return "the noise of the actions, without which the limit held. Use --eval-greedy"
+    if agent.selection.returns and agent.estimate(agent.selection.returns).floors.max() >= args.cvar_limit:
+        return "the selection measured too few episodes. Repeat it with --eval-only and more --eval-episodes"
+    if agent.constraint.aversion() == MAX_AVERSION:
+        return "the aversion is at its cap, so the limit may be out of reach. Loosen it, or train longer"
+    return "nothing that was measured is safe enough. Train on, with --resume and more --total-timesteps"
+
+
+def frontier_table(rows: list[dict[str, float]]) -> str:
+    if not rows:
+        return f"No frontier: a CVaR needs {MIN_TAIL} episodes in its tail, and too few were played; train longer"
+    lines = [f"| {row['cvar']:10.4g} | {row['cvar_stderr']:10.2g} | {row['mean']:10.4g} |" for row in rows]
+    return "\n".join(["|       CVaR |  its error |  best mean |", "|" + " ---------: |" * 3, *lines])

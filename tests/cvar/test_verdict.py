@@ -1,0 +1,123 @@
+"""No figure says more than was measured, and a missed limit comes with its cause."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import (
+    DISTRIBUTIONAL,
+    command_line,
+    events,
+    folder_content,
+    fresh_agent,
+    short_name,
+    train,
+)
+
+from distppo_tools.cvar import verdict
+from distppo_tools.cvar.selection import Selection
+
+BET = dict(env_id="OneBet-v0", core="none", cvar_alpha=0.1, gamma=1.0, num_envs=256, num_steps=4, learning_rate=0.01)
+
+
+def measured_episodes(script):
+    return sum(map(len, script.load_policy("run").agent.selection.returns))
+
+
+@pytest.mark.parametrize(
+    ("cvar", "stderr", "count", "expected"),
+    [
+        (1, 0.4, 200, "met"),
+        (0, 0, 200, "met"),
+        (-1, 0.4, 4, "not met"),
+        (1, 0.6, 200, "too few"),
+        (1, 0, 199, "too few"),
+    ],
+)
+def test_the_verdict(cvar, stderr, count, expected):
+    assert verdict.verdict(cvar, stderr, count, 0, 0.05).startswith(expected)
+
+
+@pytest.mark.parametrize("distributional", DISTRIBUTIONAL, ids=short_name)
+def test_one_run_serves_every_limit(distributional, capsys):
+    summary = train(distributional, **BET, cvar_frontier=True, total_timesteps=20_000, hidden_size=64)
+    rows = summary["frontier"]
+    assert [row["cvar"] for row in rows] == sorted(row["cvar"] for row in rows)
+    assert rows[0]["mean"] == pytest.approx(1.7, abs=0.35) and rows[-1]["cvar"] > 0
+    assert "best mean" in capsys.readouterr().out and "frontier/text_summary" in events().Tags()["tensors"]
+    before, flags = folder_content(), ["--eval-only", "--run-dir", "run", "--eval-episodes", 3000]
+    for limit, missed, lowest, highest in (-20, False, 0.9, 1), (-5, False, 0.2, 0.55), (2, True, 0, 0.1):
+        assert command_line(distributional, *flags, "--cvar-limit", limit) == 0
+        result = json.loads(capsys.readouterr().out)
+        assert (result["cvar_verdict"] == "not met") == missed
+        assert lowest <= np.mean(np.array(result["returns"]) != 1) <= highest
+    policy, actions = distributional.load_policy("run", cvar_limit=-5), []
+    for _ in range(200):
+        policy.reset()
+        actions.append(policy.act(0))
+    assert 0.15 < np.mean(actions) < 0.6 and folder_content() == before
+
+
+def test_a_limit_is_judged_on_fresh_episodes_within_its_share_of_the_cost(distributional, capsys):
+    summary = train(distributional, **BET | {"gamma": 0.9}, cvar_limit=-20.0, total_timesteps=8192, eval_episodes=None)
+    assert len(summary["eval"]["returns"]) == 8192 / 4 and measured_episodes(distributional) == 8192 // 2 // 6 * 6
+    assert summary["eval"]["undiscounted_cvar"] == summary["eval"]["cvar"]
+    assert "discounted by 0.9; the undiscounted CVaR is" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("limit", "count"), [(-50.0, 250), (0.5, 2000)])
+def test_the_verdict_plays_on_while_it_is_open_and_within_its_cost(distributional, limit, count):
+    """A fresh policy earns 0 or 1 at even odds, and the CVaR at 1 is the mean."""
+    agent = fresh_agent(distributional, env_id="Toy-v0", env_kwargs={"length": 1}, cvar_alpha=1.0, cvar_limit=limit)
+    agent.actor[-1].weight.data.zero_()
+    agent.global_step = 1000
+    assert len(verdict.play_to_verdict(distributional, agent).returns) == count
+
+
+def test_a_run_without_a_limit_can_be_judged_but_has_nothing_to_choose(distributional, capsys):
+    returns = train(distributional)["eval"]["returns"]
+    capsys.readouterr()
+    assert command_line(distributional, "--eval-only", "--run-dir", "run", "--cvar-limit", 1000) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["returns"], result["cvar_verdict"]) == (returns, "not met")
+    with pytest.raises(ValueError, match="--cvar-frontier"):
+        distributional.load_policy("run", cvar_limit=0)
+
+
+def test_a_short_run_gives_no_figure_and_says_why(distributional, capsys):
+    assert train(distributional, env_id="Venture-v0", cvar_frontier=True)["frontier"] == []
+    out, err = capsys.readouterr()
+    assert "No frontier: a CVaR needs 10" in out and "CVaR at" not in out
+    assert "steering never started, which takes 200 episodes" in err
+
+
+def test_more_episodes_buy_a_finer_selection_which_holds_until_the_run_trains_on(distributional):
+    train(distributional, **BET, cvar_limit=-4.0, total_timesteps=1024)
+    before = Path("run/checkpoint.pt").read_bytes()
+    assert command_line(distributional, "--eval-only", "--run-dir", "run", "--eval-episodes", 1200) == 0
+    assert measured_episodes(distributional) == 1200 and Path("run/checkpoint.pt").read_bytes() == before
+    distributional.train(distributional.saved_args("run", resume=True, total_timesteps=1536))
+    assert measured_episodes(distributional) == 1536 // 2 // 6 * 6
+
+
+def test_a_task_that_never_ends_gets_no_selection(distributional):
+    train(distributional, env_id="Toy-v0", env_kwargs={"length": 10**9}, cvar_limit=0.0, eval_episodes=0)
+    assert measured_episodes(distributional) == 0
+
+
+@pytest.mark.parametrize(
+    ("act", "measured", "multiplier", "cause"),
+    [
+        ("box", -9, 1, "the noise of the actions"),
+        ("discrete", 9, 1, "the selection measured too few"),
+        ("discrete", -9, 500, "the aversion is at its cap"),
+        ("discrete", -9, 1, "nothing that was measured is safe enough"),
+    ],
+)
+def test_a_miss_comes_with_its_cause(distributional, act, measured, multiplier, cause, capsys):
+    agent = fresh_agent(distributional, env_id="Toy-v0", env_kwargs={"act": act}, cvar_limit=-0.5, cvar_alpha=0.5)
+    agent.selection = Selection([[0, 1]], [1.0], [[measured] * 9])
+    agent.constraint.multiplier = multiplier
+    verdict.explain(distributional, agent, {"cvar_limit_met": False, "returns": [0] * 8})
+    assert f"Cause: {cause}" in capsys.readouterr().err
