@@ -13,6 +13,7 @@ Shapes: T steps, N environments, H hidden units, C critics, K atoms, P sampled r
 
 from __future__ import annotations
 
+import ast
 import copy
 import io
 import json
@@ -31,7 +32,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache, partial, reduce
 from importlib import import_module, metadata, util
 from itertools import pairwise
-from operator import getitem
+from operator import attrgetter, getitem
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
@@ -67,6 +68,7 @@ USUAL: Json = dict(num_envs=32, update_epochs=4, gamma=0.99, gae_lambda=0.99, ev
 class Args:
     """Train recurrent PPO with twin categorical critics. Flags marked (tools) need the distppo_tools package."""
 
+    __slots__ = ("__dict__", "given")  # so that vars() holds only the settings
     env_id: str = "CartPole-v1"  # Gymnasium id; module:Id imports the module first
     seed: int = 1  # of the weights, the actions and the environments
     total_timesteps: float = 200_000  # transitions to train on, rounded up to a whole rollout
@@ -78,7 +80,7 @@ class Args:
     anneal_lr: bool = True  # lower the learning rate and the entropy bonus linearly to zero, and narrow Box actions
     gamma: float | None = None  # discount factor; usually 0.99, but for Box actions it follows the time limit
     gae_lambda: float | None = None  # how far advantages and targets follow real rewards; usually 0.99
-    bootstrap_truncation: bool = True  # let values look past a time limit, instead of treating it as the end
+    bootstrap_truncation: bool = True  # let values look past a time limit; never at gamma 1, where they would diverge
     clip_coef: float = 0.2  # clip range of the policy's probability ratio
     ent_coef: float = 0.01  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the critics' loss
@@ -127,7 +129,10 @@ class Args:
     eval_only: bool = False  # evaluate the checkpoint in --run-dir and print the result as JSON (tools)
     capture_video: bool = False  # record one episode of the final policy (tools)
 
-    given = frozenset[str]()  # no flag: the settings that were named, which a resumed run does not take from its folder
+    def __new__(cls, *values: Any, **named: Any) -> Args:
+        args: Any = super().__new__(cls)
+        args.given = frozenset(named)  # a resumed run takes all other settings from its checkpoint
+        return args
 
     def __post_init__(self) -> None:
         check_args(self)
@@ -184,7 +189,7 @@ def make_batch(agent: Agent, rollout: Batch, last: Batch) -> tuple[Batch, Json]:
     args = agent.args
     valid = rollout.valid
     features = agent.tensor(np.concatenate([rollout.features, last.features[None]]))  # [T + 1, N, H]
-    terminal = rollout.terminated if args.bootstrap_truncation else rollout.done
+    terminal = rollout.terminated if args.bootstrap_truncation and args.gamma < 1 else rollout.done
 
     # Advantages for the actor and sampled returns for the critics, both from the lower critic and in reward units.
     outcomes, probs = predicted = agent.predict(features)  # [T + 1, N, K] each
@@ -198,7 +203,7 @@ def make_batch(agent: Agent, rollout: Batch, last: Batch) -> tuple[Batch, Json]:
 
     # The critics predict (return - mean) / std, so that neither the loss nor the clip depends on the unit of reward.
     old_units = agent.units()
-    agent.return_stats.update(returns[valid].ravel())
+    agent.return_stats.update(returns[valid].ravel(), memory=10 * returns.size)  # early returns may be far larger
     mean, std = agent.units()
     batch = rollout.map(agent.tensor)
     targets = agent.tensor((returns - mean) / (std or 1)).float()  # the std is 0 until the first reward
@@ -356,6 +361,15 @@ def clip_probabilities(new: Tensor, old: Tensor, delta: float, mode: str, std_fa
     return project(atoms + move, new, count)
 
 
+def limit_variance(new: Tensor, old: Tensor, atoms: Tensor, delta: float, std_factor: float) -> Tensor:
+    """Blend in the old distribution until the variance over the atoms' true values is within its bound."""
+    old_variance = (old * (atoms - (old @ atoms)[..., None]).square()).sum(-1, keepdim=True)
+    allowed = (std_factor**2 * old_variance).clamp(min=delta**2)
+    squares = (atoms - (new @ atoms)[..., None]).square()  # about a fixed point, they bound a blend's variance
+    wide, narrow = ((x * squares).sum(-1, keepdim=True) for x in (new, old))
+    return new.lerp(old, ((wide - allowed).relu() / (wide - narrow).clamp(min=1e-30)).clamp(max=1))
+
+
 def popart(critics: Critics, old_units: tuple[float, float], new_units: tuple[float, float]) -> None:
     """Rewrite the last layers for a new (mean, std), so that no prediction moves. arxiv.org/abs/1602.07714.
 
@@ -444,9 +458,14 @@ class Critics(nn.Module):
         # That counts in atoms, and an end atom may lie far out. Back off until the true mean is held too.
         move = ((clipped - old) @ self.atoms).abs()[..., None]
         clipped = clipped.lerp(old, (move - delta).relu() / move.clamp(min=delta))
+        if args.vf_clip_mode == "mean_and_variance":
+            clipped = limit_variance(clipped, old, self.atoms, delta, args.vf_clip_std_factor)
         # Where the floor matters it lowers the clipped loss, so the exact loss wins the max and keeps its gradient.
         clipped_loss = -(targets[..., None, :] * (clipped + 1e-8).log()).sum(-1)
-        return loss, clipped_loss, (clipped != new).any(-1)
+        moved = (clipped != new).any(-1)
+        if args.vf_clip_mode != "per_quantile":  # with its mean held, a critic would widen to reach the target
+            clipped_loss = clipped_loss.detach().where(moved, loss)
+        return loss, clipped_loss, moved
 
 
 class Agent(nn.Module):
@@ -676,7 +695,7 @@ class RunningStats(nn.Module):
         self.mean: Tensor = nn.Buffer(torch.zeros(shape).double())
         self.variance: Tensor = nn.Buffer(torch.zeros(shape).double())
 
-    def update(self, samples: Array, memory: float = math.inf) -> None:
+    def update(self, samples: Array | Tensor, memory: float = math.inf) -> None:
         if len(x := torch.as_tensor(samples).to(self.mean)):
             self.count = (self.count + len(x)).clamp(max=memory)
             share = len(x) / self.count
@@ -768,8 +787,9 @@ class ObservationEncoder(nn.Module):
         super().__init__()
         self.spaces = parts
         self.names = [".".join(map(str, ("observation", *path))) for path in parts]
-        self.parts: Any = nn.ModuleList(PartEncoder(space, args) for space in parts.values())
-        self.width = sum(part(torch.zeros(1, *part.shape)).shape[-1] for part in self.parts)
+        encoders = [PartEncoder(space, args) for space in parts.values()]
+        self.parts: Any = nn.ModuleList(encoders)
+        self.width = sum(part(torch.zeros(1, *part.shape)).shape[-1] for part in encoders)
 
     def read(self, observations: Any) -> Json:
         values = observations if type(observations) is tuple else [observations]  # a native vector form has one part
@@ -782,8 +802,10 @@ class ObservationEncoder(nn.Module):
 
     def update(self, rollout: Batch) -> None:
         for name, part in zip(self.names, self.parts, strict=True):
-            if part.stats:
-                part.stats.update(vars(rollout)[name][rollout.valid].reshape(-1, *part.shape))
+            if stats := part.stats:  # one outlier must not flatten an input for good, so it counts as 100 std at most
+                x = torch.as_tensor(vars(rollout)[name][rollout.valid]).reshape(-1, *part.shape).to(stats.mean)
+                reach = 100 * stats.variance.sqrt().where(stats.variance > (1e-12 * stats.mean) ** 2, math.inf)
+                stats.update(x.clamp(stats.mean - reach, stats.mean + reach))
 
 
 class PartEncoder(nn.Module):
@@ -811,8 +833,11 @@ class PartEncoder(nn.Module):
             x = self.choices.squash(x.flatten(1).long() - torch.as_tensor(self.choices.starts, device=x.device))
         elif stats := self.stats:  # the tiny terms keep a constant input at 0, in any unit
             std = (stats.variance + 1e-24 * stats.mean**2 + 1e-100).sqrt().where(stats.count > 0, 1)
-            x = ((x - stats.mean) / std).clamp(-10, 10)
+            x = self.soft_clip((x - stats.mean) / std)
         return self.encoder((x * self.scale if self.image else x).float())
+
+    def soft_clip(self, z: Tensor) -> Tensor:
+        return 5 * (z.clamp(-1000, 1000).float() / 5).asinh()  # a hard clip would make rare values look alike
 
 
 def make_encoder(space: Space, args: Args) -> nn.Module:
@@ -896,8 +921,17 @@ class CheckedEnv(gym.Wrapper):
         self.time_limit = env.spec.max_episode_steps if env.spec else None
         self.parts = leaves(env.observation_space)
         self.observation_space = spaces.Tuple(self.parts.values())
+        layer: Any = self
+        while layer is not None:
+            cure = "would start blank in each evaluation. Remove it: the script normalises, and saves its statistics"
+            require(not vars(layer).get("_update_running_mean"), f"{type(layer).__name__} {cure}")
+            if isinstance(layer, gym.wrappers.ClipAction) and layer.action_space == self.action_space:
+                self.action_space = layer.env.action_space  # the bounds that it hides, to which actions are scaled
+            for space in (layer.action_space, layer.observation_space):  # which an environment may sample from
+                space.seed(random.getrandbits(32))
+            layer = layer.env if isinstance(layer, gym.Wrapper) else None
         shapes = [(path, (x.shape, x.dtype) if isinstance(x, spaces.Box) else x) for path, x in self.parts.items()]
-        self.outline = shapes, env.action_space  # what must stay the same for one agent
+        self.outline = shapes, self.action_space  # what must stay the same for one agent
         maskable = args.action_masks and not isinstance(env.action_space, spaces.Box)
         self.sizes = DiscreteActions(env.action_space).sizes if maskable else None
         self.ask_mask = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
@@ -960,12 +994,18 @@ def make_env(args: Args, step_limit: int = 0) -> CheckedEnv:
 def inspect_env(args: Args) -> CheckedEnv:
     """An environment that is closed already, for its spaces and its time limit."""
     try:
-        (env := make_env(args)).close()
+        env = make_env(args)
     except Exception as error:
         misnamed = re.search("keyword argument|required positional|^module '|^invalid format|gymnasium.Env", str(error))
         if not (misnamed or isinstance(error, gym.error.Error | ImportError)):
             raise  # a bug in the environment, and no mistake in the settings
         raise SettingError(f"--env-id {args.env_id}, its --env-kwargs or --env-wrappers: {error}") from error
+    with env, suppress(Exception):  # under a wrapper that skips frames, the time limit is fewer steps of the agent
+        if env.time_limit and not isinstance(env.env, gym.wrappers.TimeLimit):
+            env.reset(seed=0)
+            frames = env.get_wrapper_attr("_elapsed_steps")
+            env.step(env.action_space.sample())
+            env.time_limit = math.ceil(env.time_limit / (env.get_wrapper_attr("_elapsed_steps") - frames))
     return env
 
 
@@ -982,7 +1022,8 @@ def make_envs(args: Args, count: int, step_limit: int = 0) -> VectorEnv:
             with closing(gym.make_vec(spec.id, 1, **kwargs)) as one:
                 same = (env.parts, env.action_space) == ({(): one.single_observation_space}, one.single_action_space)
             if same and one.metadata["autoreset_mode"] == gym.vector.AutoresetMode.NEXT_STEP:
-                return gym.make_vec(spec.id, count, **kwargs)
+                (envs := gym.make_vec(spec.id, count, **kwargs)).action_space.seed(random.getrandbits(32))
+                return envs
     return gym.vector.SyncVectorEnv([partial(make_env, args, step_limit)] * count)
 
 
@@ -1043,7 +1084,12 @@ def as_json(name: str, x: Any) -> Any:
 def check_args(args: Args) -> None:
     """Refuse what the annotations and RANGES do not allow. Paths, lists, dicts and NumPy's numbers become plain."""
     for name, hint in get_type_hints(Args, globals()).items():
-        x = json.loads(json.dumps(getattr(args, name), default=partial(as_json, name)))
+        x = getattr(args, name)
+        for parse in (json.loads, ast.literal_eval) if name.endswith("kwargs") else ():  # JSON, or Python's own form
+            with suppress(ValueError, TypeError, SyntaxError):
+                x = parse(x)
+        require(isinstance(x, dict) or not name.endswith("kwargs"), f'{flag(name)} must be like {{"n": 5}}, got {x}')
+        x = json.loads(json.dumps(x, default=partial(as_json, name)))
         x = json.dumps(x) if isinstance(x, dict) else x
         if get_origin(hint) is tuple:
             x = (x,) if isinstance(x, str) else tuple(x)
@@ -1059,14 +1105,12 @@ def check_args(args: Args) -> None:
 
 
 def env_kwargs(*layers: str) -> Json:
-    """JSON objects as one, in which the last wins. A time limit of null is lifted."""
-    try:
-        kwargs = {key: value for text in layers for key, value in json.loads(text).items()}
-    except (ValueError, AttributeError):
-        raise SettingError(f'--env-kwargs and --eval-env-kwargs are JSON, like {{"n": 5}}, got {layers}') from None
-    if "max_episode_steps" in kwargs:
-        limit = kwargs["max_episode_steps"] = -1 if kwargs["max_episode_steps"] is None else kwargs["max_episode_steps"]
-        require(type(limit) is int and (limit > 0 or limit == -1), f"--env-kwargs: {limit!r} is no time limit")
+    """Objects as one, in which the last wins. A time limit of null is lifted."""
+    kwargs = {key: value for text in layers for key, value in json.loads(text).items()}
+    if (limit := kwargs.get("max_episode_steps", -1)) != -1:
+        valid = limit is None or (isinstance(limit, int | float) and limit >= 1 and limit % 1 == 0)
+        require(valid, f"--env-kwargs: max_episode_steps must be a positive integer or null, got {limit!r}")
+        kwargs["max_episode_steps"] = int(limit or -1)
     return kwargs
 
 
@@ -1100,7 +1144,10 @@ def isolated(args: Args, *keys: int) -> Iterator[int]:
         restore.callback(np.random.set_state, np.random.get_state())
         restore.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(args.threads)
-        torch.backends.cudnn.allow_tf32 = False  # or the update would round more coarsely than acting does
+        for x in attrgetter("backends", "backends.cuda.matmul", "backends.cudnn.conv", "backends.cudnn.rnn")(torch):
+            if x.fp32_precision != "ieee":  # under TF32, the update would round more coarsely than acting does
+                restore.callback(setattr, x, "fp32_precision", x.fp32_precision)
+                x.fp32_precision = "ieee"
         for set_seed in (random.seed, np.random.seed, torch.manual_seed):
             set_seed(seed)
         yield seed
@@ -1134,7 +1181,8 @@ def play_episodes(agent: Agent, stream: int = 2, summarize: Callable = finished_
             rollout = collect_rollout(collector, envs, 16)
             rollout.valid &= rollout.game_over.cumsum(0) - rollout.game_over < left  # no step after the last episode
             left = left - (rollout.game_over & rollout.valid).sum(0)
-            found.append(vars(summarize(rollout, args.gamma)))
+            stopped = rollout.valid & ~rollout.terminated & (rollout.time + 1 == step_limit)  # by our own limit
+            found.append(vars(summarize(rollout, args.gamma)) | {"stopped": stopped[stopped]})
     return Batch(**{name: np.concatenate([part[name] for part in found]) for name in found[0]})
 
 
@@ -1148,6 +1196,7 @@ def sample_cvar(returns: Array, alpha: float, weights: Array | None = None) -> t
 def describe_episodes(agent: Agent, episodes: Batch) -> Json:
     """The `eval` object of summary.json."""
     result = {name: vars(episodes)[name].tolist() for name in ("returns", "discounted_returns", "lengths")}
+    result["stopped_episodes"] = int(episodes.stopped.sum())
     result |= dict(mean=float(episodes.returns.mean()), std=float(episodes.returns.std()))
     values, probs = (x.ravel() for x in agent.predict(agent.tensor(episodes.first_features)))  # pooled over episodes
     result["predicted_mean"] = float(np.average(values, weights=probs))
@@ -1224,7 +1273,7 @@ class Run:
             require(env.outline == other.outline, "--eval-env-kwargs must leave the spaces as they are")
 
     def start(self) -> None:
-        empty = not self.folder.is_file() and not any(self.folder.glob("*"))
+        empty = not self.folder.is_file() and not any(self.folder.glob("[!.]*"))
         require(empty, f"--run-dir {self.folder} is not an empty folder; choose another, or add --resume")
         self.cleanup.enter_context(FileLock(self.folder / ".lock", timeout=0))
         self.open()
@@ -1315,17 +1364,19 @@ class Run:
         if result := summary["eval"]:
             self.log({f"final/{key}": x for key, x in result.items() if isinstance(x, float)})
             print(f"Evaluation: return {result['mean']:.4g} +/- {result['std']:.3g} (std)")
+            if result["stopped_episodes"]:
+                self.warn(f"{result['stopped_episodes']} episodes were cut off after {EVAL_STEP_LIMIT:,} steps")
         print(f"Saved in {agent.args.run_dir}\nView with: tensorboard --logdir {shlex.quote(agent.args.run_dir)}")
         return json.loads(json.dumps(summary))  # as the file has it
 
 
 def write(path: Path, data: bytes | Json) -> None:
     """Whenever the process dies, `path` holds all of the old content or all of the new."""
-    if path.suffix == ".pt":
+    if path.suffix == ".pt" and isinstance(data, dict):
         torch.save(data, buffer := io.BytesIO())
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data := buffer.getvalue())):
             raise TrainingError(f"a checkpoint cannot hold {', '.join(unsafe)}; keep tensors and plain Python values")
-    with open(draft := path.with_suffix(".partial"), "wb") as file:
+    with open(draft := path.with_name(f".{path.name}.partial"), "wb") as file:
         file.write(data if isinstance(data, bytes) else json.dumps(data).encode())
         file.flush()
         os.fsync(file.fileno())
@@ -1352,7 +1403,7 @@ def main() -> None:
     try:
         for name in ("env_kwargs", "eval_env_kwargs", "env_wrappers", "log_info"):
             require(typed.count(name) < 2, f"{flag(name)} is given twice; give it once, with all its values")
-        args = tyro.cli(Args, args=words)
+        args: Any = tyro.cli(Args, args=words)
         args.given = frozenset(typed)
         (partial(tools("--eval-only").print_evaluation, THIS) if args.eval_only else train)(args)
     except (SettingError, TrainingError, OSError) as error:

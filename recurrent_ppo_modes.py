@@ -17,6 +17,7 @@ Shapes: T steps, N environments, S windows, H hidden units, C critics.
 
 from __future__ import annotations
 
+import ast
 import copy
 import io
 import json
@@ -35,7 +36,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache, partial, reduce
 from importlib import import_module, metadata, util
 from itertools import pairwise
-from operator import getitem, itemgetter
+from operator import attrgetter, getitem, itemgetter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
@@ -68,6 +69,7 @@ USUAL: Json = dict(num_envs=32, update_epochs=4, gamma=0.99, gae_lambda=0.95, vf
 class Args:
     """Train recurrent PPO in one of three recurrent modes. Flags marked (tools) need the distppo_tools package."""
 
+    __slots__ = ("__dict__", "given")  # so that vars() holds only the settings
     env_id: str = "CartPole-v1"  # Gymnasium id; module:Id imports the module first
     seed: int = 1  # of the weights, the actions and the environments
     total_timesteps: float = 200_000  # transitions to train on, rounded up to a whole rollout
@@ -79,7 +81,7 @@ class Args:
     anneal_lr: bool = True  # lower the learning rate and the entropy bonus linearly to zero, and narrow Box actions
     gamma: float | None = None  # discount factor; usually 0.99, but for Box actions it follows the time limit
     gae_lambda: float | None = None  # how far advantages and targets follow real rewards; usually 0.95
-    bootstrap_truncation: bool = True  # let values look past a time limit, instead of treating it as the end
+    bootstrap_truncation: bool = True  # let values look past a time limit; never at gamma 1, where they would diverge
     clip_coef: float = 0.2  # clip range of the policy's probability ratio
     ent_coef: float = 0.01  # weight of the entropy bonus
     vf_coef: float | None = None  # weight of the critics' loss; usually 0.5
@@ -126,7 +128,10 @@ class Args:
     eval_only: bool = False  # evaluate the checkpoint in --run-dir and print the result as JSON (tools)
     capture_video: bool = False  # record one episode of the final policy (tools)
 
-    given = frozenset[str]()  # no flag: the settings that were named, which a resumed run does not take from its folder
+    def __new__(cls, *values: Any, **named: Any) -> Args:
+        args: Any = super().__new__(cls)
+        args.given = frozenset(named)  # a resumed run takes all other settings from its checkpoint
+        return args
 
     def __post_init__(self) -> None:
         check_args(self)
@@ -184,7 +189,7 @@ def make_batch(agent: Agent, rollout: Batch, last: Batch) -> tuple[Batch, Json]:
     args = agent.args
     valid = rollout.valid
     features = agent.tensor(np.concatenate([rollout.features, last.features[None]]))  # [T + 1, N, H]
-    terminal = rollout.terminated if args.bootstrap_truncation else rollout.done
+    terminal = rollout.terminated if args.bootstrap_truncation and args.gamma < 1 else rollout.done
 
     # Advantages for the actor and lambda-returns for the critics, both from the lower critic and in reward units.
     values = agent.predict(features)  # [T + 1, N]
@@ -195,7 +200,7 @@ def make_batch(agent: Agent, rollout: Batch, last: Batch) -> tuple[Batch, Json]:
 
     # The critics predict (return - mean) / std, so that neither the loss nor the clip depends on the unit of reward.
     old_units = agent.units()
-    agent.return_stats.update(returns[valid].ravel())
+    agent.return_stats.update(returns[valid].ravel(), memory=10 * returns.size)  # early returns may be far larger
     mean, std = agent.units()
     batch = rollout.map(agent.tensor)
     batch.targets = agent.tensor((returns - mean) / (std or 1)).float()  # the std is 0 until the first reward
@@ -847,7 +852,7 @@ class RunningStats(nn.Module):
         self.mean: Tensor = nn.Buffer(torch.zeros(shape).double())
         self.variance: Tensor = nn.Buffer(torch.zeros(shape).double())
 
-    def update(self, samples: Array, memory: float = math.inf) -> None:
+    def update(self, samples: Array | Tensor, memory: float = math.inf) -> None:
         if len(x := torch.as_tensor(samples).to(self.mean)):
             self.count = (self.count + len(x)).clamp(max=memory)
             share = len(x) / self.count
@@ -939,8 +944,9 @@ class ObservationEncoder(nn.Module):
         super().__init__()
         self.spaces = parts
         self.names = [".".join(map(str, ("observation", *path))) for path in parts]
-        self.parts: Any = nn.ModuleList(PartEncoder(space, args) for space in parts.values())
-        self.width = sum(part(torch.zeros(1, *part.shape)).shape[-1] for part in self.parts)
+        encoders = [PartEncoder(space, args) for space in parts.values()]
+        self.parts: Any = nn.ModuleList(encoders)
+        self.width = sum(part(torch.zeros(1, *part.shape)).shape[-1] for part in encoders)
 
     def read(self, observations: Any) -> Json:
         values = observations if type(observations) is tuple else [observations]  # a native vector form has one part
@@ -953,8 +959,10 @@ class ObservationEncoder(nn.Module):
 
     def update(self, rollout: Batch) -> None:
         for name, part in zip(self.names, self.parts, strict=True):
-            if part.stats:
-                part.stats.update(vars(rollout)[name][rollout.valid].reshape(-1, *part.shape))
+            if stats := part.stats:  # one outlier must not flatten an input for good, so it counts as 100 std at most
+                x = torch.as_tensor(vars(rollout)[name][rollout.valid]).reshape(-1, *part.shape).to(stats.mean)
+                reach = 100 * stats.variance.sqrt().where(stats.variance > (1e-12 * stats.mean) ** 2, math.inf)
+                stats.update(x.clamp(stats.mean - reach, stats.mean + reach))
 
 
 class PartEncoder(nn.Module):
@@ -982,8 +990,11 @@ class PartEncoder(nn.Module):
             x = self.choices.squash(x.flatten(1).long() - torch.as_tensor(self.choices.starts, device=x.device))
         elif stats := self.stats:  # the tiny terms keep a constant input at 0, in any unit
             std = (stats.variance + 1e-24 * stats.mean**2 + 1e-100).sqrt().where(stats.count > 0, 1)
-            x = ((x - stats.mean) / std).clamp(-10, 10)
+            x = self.soft_clip((x - stats.mean) / std)
         return self.encoder((x * self.scale if self.image else x).float())
+
+    def soft_clip(self, z: Tensor) -> Tensor:
+        return 5 * (z.clamp(-1000, 1000).float() / 5).asinh()  # a hard clip would make rare values look alike
 
 
 def make_encoder(space: Space, args: Args) -> nn.Module:
@@ -1067,8 +1078,17 @@ class CheckedEnv(gym.Wrapper):
         self.time_limit = env.spec.max_episode_steps if env.spec else None
         self.parts = leaves(env.observation_space)
         self.observation_space = spaces.Tuple(self.parts.values())
+        layer: Any = self
+        while layer is not None:
+            cure = "would start blank in each evaluation. Remove it: the script normalises, and saves its statistics"
+            require(not vars(layer).get("_update_running_mean"), f"{type(layer).__name__} {cure}")
+            if isinstance(layer, gym.wrappers.ClipAction) and layer.action_space == self.action_space:
+                self.action_space = layer.env.action_space  # the bounds that it hides, to which actions are scaled
+            for space in (layer.action_space, layer.observation_space):  # which an environment may sample from
+                space.seed(random.getrandbits(32))
+            layer = layer.env if isinstance(layer, gym.Wrapper) else None
         shapes = [(path, (x.shape, x.dtype) if isinstance(x, spaces.Box) else x) for path, x in self.parts.items()]
-        self.outline = shapes, env.action_space  # what must stay the same for one agent
+        self.outline = shapes, self.action_space  # what must stay the same for one agent
         maskable = args.action_masks and not isinstance(env.action_space, spaces.Box)
         self.sizes = DiscreteActions(env.action_space).sizes if maskable else None
         self.ask_mask = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
@@ -1131,12 +1151,18 @@ def make_env(args: Args, step_limit: int = 0) -> CheckedEnv:
 def inspect_env(args: Args) -> CheckedEnv:
     """An environment that is closed already, for its spaces and its time limit."""
     try:
-        (env := make_env(args)).close()
+        env = make_env(args)
     except Exception as error:
         misnamed = re.search("keyword argument|required positional|^module '|^invalid format|gymnasium.Env", str(error))
         if not (misnamed or isinstance(error, gym.error.Error | ImportError)):
             raise  # a bug in the environment, and no mistake in the settings
         raise SettingError(f"--env-id {args.env_id}, its --env-kwargs or --env-wrappers: {error}") from error
+    with env, suppress(Exception):  # under a wrapper that skips frames, the time limit is fewer steps of the agent
+        if env.time_limit and not isinstance(env.env, gym.wrappers.TimeLimit):
+            env.reset(seed=0)
+            frames = env.get_wrapper_attr("_elapsed_steps")
+            env.step(env.action_space.sample())
+            env.time_limit = math.ceil(env.time_limit / (env.get_wrapper_attr("_elapsed_steps") - frames))
     return env
 
 
@@ -1153,7 +1179,8 @@ def make_envs(args: Args, count: int, step_limit: int = 0) -> VectorEnv:
             with closing(gym.make_vec(spec.id, 1, **kwargs)) as one:
                 same = (env.parts, env.action_space) == ({(): one.single_observation_space}, one.single_action_space)
             if same and one.metadata["autoreset_mode"] == gym.vector.AutoresetMode.NEXT_STEP:
-                return gym.make_vec(spec.id, count, **kwargs)
+                (envs := gym.make_vec(spec.id, count, **kwargs)).action_space.seed(random.getrandbits(32))
+                return envs
     return gym.vector.SyncVectorEnv([partial(make_env, args, step_limit)] * count)
 
 
@@ -1212,7 +1239,12 @@ def as_json(name: str, x: Any) -> Any:
 def check_args(args: Args) -> None:
     """Refuse what the annotations and RANGES do not allow. Paths, lists, dicts and NumPy's numbers become plain."""
     for name, hint in get_type_hints(Args, globals()).items():
-        x = json.loads(json.dumps(getattr(args, name), default=partial(as_json, name)))
+        x = getattr(args, name)
+        for parse in (json.loads, ast.literal_eval) if name.endswith("kwargs") else ():  # JSON, or Python's own form
+            with suppress(ValueError, TypeError, SyntaxError):
+                x = parse(x)
+        require(isinstance(x, dict) or not name.endswith("kwargs"), f'{flag(name)} must be like {{"n": 5}}, got {x}')
+        x = json.loads(json.dumps(x, default=partial(as_json, name)))
         x = json.dumps(x) if isinstance(x, dict) else x
         if get_origin(hint) is tuple:
             x = (x,) if isinstance(x, str) else tuple(x)
@@ -1228,14 +1260,12 @@ def check_args(args: Args) -> None:
 
 
 def env_kwargs(*layers: str) -> Json:
-    """JSON objects as one, in which the last wins. A time limit of null is lifted."""
-    try:
-        kwargs = {key: value for text in layers for key, value in json.loads(text).items()}
-    except (ValueError, AttributeError):
-        raise SettingError(f'--env-kwargs and --eval-env-kwargs are JSON, like {{"n": 5}}, got {layers}') from None
-    if "max_episode_steps" in kwargs:
-        limit = kwargs["max_episode_steps"] = -1 if kwargs["max_episode_steps"] is None else kwargs["max_episode_steps"]
-        require(type(limit) is int and (limit > 0 or limit == -1), f"--env-kwargs: {limit!r} is no time limit")
+    """Objects as one, in which the last wins. A time limit of null is lifted."""
+    kwargs = {key: value for text in layers for key, value in json.loads(text).items()}
+    if (limit := kwargs.get("max_episode_steps", -1)) != -1:
+        valid = limit is None or (isinstance(limit, int | float) and limit >= 1 and limit % 1 == 0)
+        require(valid, f"--env-kwargs: max_episode_steps must be a positive integer or null, got {limit!r}")
+        kwargs["max_episode_steps"] = int(limit or -1)
     return kwargs
 
 
@@ -1267,7 +1297,10 @@ def isolated(args: Args, *keys: int) -> Iterator[int]:
         restore.callback(np.random.set_state, np.random.get_state())
         restore.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(args.threads)
-        torch.backends.cudnn.allow_tf32 = False  # or the update would round more coarsely than acting does
+        for x in attrgetter("backends", "backends.cuda.matmul", "backends.cudnn.conv", "backends.cudnn.rnn")(torch):
+            if x.fp32_precision != "ieee":  # under TF32, the update would round more coarsely than acting does
+                restore.callback(setattr, x, "fp32_precision", x.fp32_precision)
+                x.fp32_precision = "ieee"
         for set_seed in (random.seed, np.random.seed, torch.manual_seed):
             set_seed(seed)
         yield seed
@@ -1301,13 +1334,15 @@ def play_episodes(agent: Agent, stream: int = 2, summarize: Callable = finished_
             rollout = collect_rollout(collector, envs, 16)
             rollout.valid &= rollout.game_over.cumsum(0) - rollout.game_over < left  # no step after the last episode
             left = left - (rollout.game_over & rollout.valid).sum(0)
-            found.append(vars(summarize(rollout, args.gamma)))
+            stopped = rollout.valid & ~rollout.terminated & (rollout.time + 1 == step_limit)  # by our own limit
+            found.append(vars(summarize(rollout, args.gamma)) | {"stopped": stopped[stopped]})
     return Batch(**{name: np.concatenate([part[name] for part in found]) for name in found[0]})
 
 
 def describe_episodes(agent: Agent, episodes: Batch) -> Json:
     """The `eval` object of summary.json."""
     result = {name: vars(episodes)[name].tolist() for name in ("returns", "discounted_returns", "lengths")}
+    result["stopped_episodes"] = int(episodes.stopped.sum())
     result |= dict(mean=float(episodes.returns.mean()), std=float(episodes.returns.std()))
     result["predicted_mean"] = float(agent.predict(agent.tensor(episodes.first_features)).mean())
     return result | describe_infos(episodes, agent.args)
@@ -1372,7 +1407,7 @@ class Run:
             require(env.outline == other.outline, "--eval-env-kwargs must leave the spaces as they are")
 
     def start(self) -> None:
-        empty = not self.folder.is_file() and not any(self.folder.glob("*"))
+        empty = not self.folder.is_file() and not any(self.folder.glob("[!.]*"))
         require(empty, f"--run-dir {self.folder} is not an empty folder; choose another, or add --resume")
         self.cleanup.enter_context(FileLock(self.folder / ".lock", timeout=0))
         self.open()
@@ -1456,17 +1491,19 @@ class Run:
         if result := summary["eval"]:
             self.log({f"final/{key}": x for key, x in result.items() if isinstance(x, float)})
             print(f"Evaluation: return {result['mean']:.4g} +/- {result['std']:.3g} (std)")
+            if result["stopped_episodes"]:
+                self.warn(f"{result['stopped_episodes']} episodes were cut off after {EVAL_STEP_LIMIT:,} steps")
         print(f"Saved in {agent.args.run_dir}\nView with: tensorboard --logdir {shlex.quote(agent.args.run_dir)}")
         return json.loads(json.dumps(summary))  # as the file has it
 
 
 def write(path: Path, data: bytes | Json) -> None:
     """Whenever the process dies, `path` holds all of the old content or all of the new."""
-    if path.suffix == ".pt":
+    if path.suffix == ".pt" and isinstance(data, dict):
         torch.save(data, buffer := io.BytesIO())
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data := buffer.getvalue())):
             raise TrainingError(f"a checkpoint cannot hold {', '.join(unsafe)}; keep tensors and plain Python values")
-    with open(draft := path.with_suffix(".partial"), "wb") as file:
+    with open(draft := path.with_name(f".{path.name}.partial"), "wb") as file:
         file.write(data if isinstance(data, bytes) else json.dumps(data).encode())
         file.flush()
         os.fsync(file.fileno())
@@ -1493,7 +1530,7 @@ def main() -> None:
     try:
         for name in ("env_kwargs", "eval_env_kwargs", "env_wrappers", "log_info"):
             require(typed.count(name) < 2, f"{flag(name)} is given twice; give it once, with all its values")
-        args = tyro.cli(Args, args=words)
+        args: Any = tyro.cli(Args, args=words)
         args.given = frozenset(typed)
         (partial(tools("--eval-only").print_evaluation, THIS) if args.eval_only else train)(args)
     except (SettingError, TrainingError, OSError) as error:

@@ -14,8 +14,8 @@ import tyro
 from numpy import ndarray as Array
 from scipy import stats
 
-from benchmark.results import RESULTS, ROOT, add_to_suite, code_hash, read_suite
-from distppo_tools.runs import import_file
+from benchmark.results import RESULTS, ROOT, add_to_suite, read_suite
+from distppo_tools.runs import code_hash, import_file
 
 
 class Task(NamedTuple):

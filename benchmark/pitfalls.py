@@ -97,7 +97,7 @@ PITFALLS = {
     "time-limit": Pitfall(
         "modes",
         (
-            "    terminal = rollout.terminated if args.bootstrap_truncation else rollout.done",
+            "    terminal = rollout.terminated if args.bootstrap_truncation and args.gamma < 1 else rollout.done",
             "    terminal = rollout.done",
         ),
         dict(env_id="benchmark.envs:Endless-v0", gamma=0.9, num_steps=6, num_minibatches=1, total_timesteps=20_000),

@@ -1,7 +1,5 @@
 """Where measurements are kept, and in what form."""
 
-import ast
-import hashlib
 import json
 from functools import cache
 from pathlib import Path
@@ -9,19 +7,10 @@ from typing import Any
 
 from filelock import FileLock
 
-from distppo_tools.runs import SCRIPTS
+from distppo_tools.runs import SCRIPTS, code_hash
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmark" / "results"
-
-
-def code_hash(source: str) -> str:
-    """A hash of what the code does. Comments, docstrings and layout do not enter, so rewording makes nothing stale."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-            node.value.value = None
-    return hashlib.sha256("".join(ast.unparse(tree).split()).encode()).hexdigest()[:12]
 
 
 @cache

@@ -76,7 +76,7 @@ def play(script: Script, agent: Any, count: int) -> list[tuple[Array, Array, Arr
                     returns[i] += gamma * returns[i + 1]
                 episodes.append((*predicted, returns))
                 steps[env] = []
-                if agent.args.bootstrap_truncation and not rollout.terminated[t, env]:
+                if agent.args.bootstrap_truncation and gamma < 1 and not rollout.terminated[t, env]:
                     cut_off[env] = returns
         return script.Batch()
 

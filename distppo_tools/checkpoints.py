@@ -20,6 +20,7 @@ NETWORK_SETTINGS = (
     *("core", "hidden_size", "initial_std", "twin_critics", "normalize_returns", "normalize_observations"),
     *("observe_reward", "num_quantiles", "num_atoms", "v_min", "v_max"),
 )
+TASK_SETTINGS = ("env_id", "env_kwargs", "env_wrappers")
 PERSONAL_SETTINGS = ("run_dir", "resume", "eval_only", "device", "threads")  # they say nothing about the experiment
 
 
@@ -135,9 +136,24 @@ def check_fit(script: Script, agent: Any, checkpoint: Json) -> None:
     if checkpoint.get("spaces"):
         with script.isolated(agent.args):
             saved = script.make_agent(replace(agent.args, eval_only=True), saved_env(script, checkpoint, agent.args))
+        if checkpoint["facts"].get("hard_clip") and not changes.keys() & set(TASK_SETTINGS):
+            old_agents.keep_unbounded_actions(agent.actions, saved.actions)
         ours, theirs = ((list(x.observation_encoder.spaces.items()), x.actions.space) for x in (agent, saved))
         message = f"--env-id {agent.args.env_id} has the spaces {ours}, but they are {theirs} in the checkpoint"
         script.require(as_seen(agent) == as_seen(saved), message)
+
+
+def fresh_parts(agent: Any, weights: Json, same_task: bool) -> Json:
+    """What a new run does not take from another: small noise, and on another task, anything in units of reward."""
+    own = agent.state_dict()
+    fresh = {}
+    if "actions.log_std" in own.keys() & weights.keys():
+        fresh["actions.log_std"] = weights["actions.log_std"].maximum(own["actions.log_std"].cpu())
+    if not same_task:
+        outputs = [f"critics.heads.{i}.{len(head) - 1}." for i, head in enumerate(agent.critics.heads)]
+        names = ("return_stats.", "reward_stats.", "advantage_stats.", "critics.atoms", *outputs)
+        fresh |= {name: x for name, x in own.items() if name.startswith(names)}
+    return fresh
 
 
 def load_into(script: Script, agent: Any, checkpoint: Json, same_run: bool = True) -> None:
@@ -145,13 +161,20 @@ def load_into(script: Script, agent: Any, checkpoint: Json, same_run: bool = Tru
     check_fit(script, agent, checkpoint)
     old_formats.upgrade_weights(script, checkpoint, agent)
     weights = dict(checkpoint["agent"])
+    same_task = not changed_settings(script, checkpoint, agent.args).keys() & set(TASK_SETTINGS)
     if same_run:
+        if is_risky(checkpoint["args"]):
+            gamma = checkpoint["args"]["gamma"]
+            script.require(agent.args.gamma == gamma, f"--gamma must stay {gamma:g}: the limit concerns that return")
+        if same_task:
+            agent.time_limit = checkpoint.get("time_limit", agent.time_limit)  # the clock that it has learned
         agent.global_step = checkpoint["counters"]["global_step"]
         agent.anneal(checkpoint["annealing"])
         agent.facts |= checkpoint["facts"]
         agent.kept |= checkpoint["kept"]
     else:
         agent.facts |= {name: x for name, x in checkpoint["facts"].items() if name in old_agents.OF_THE_NETWORK}
+        weights |= fresh_parts(agent, weights, same_task)
     if not same_run and is_risky(vars(agent.args)):  # steering starts afresh
         weights["_extra_state"] = agent.get_extra_state()
         if not is_risky(checkpoint["args"]):  # the inputs of risk are new, and start with no effect

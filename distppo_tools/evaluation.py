@@ -53,6 +53,8 @@ def evaluate_saved(script: Script, args: Any) -> Json:
             result = agent.evaluate()["eval"]
         if result:
             print(f"Evaluation: return {result['mean']:.4g} +/- {result['std']:.3g} (std)")
+            if result["stopped_episodes"]:
+                print(f"warning: {result['stopped_episodes']} episodes were cut off by the evaluation's step limit")
         if args.capture_video:
             record_video(script, agent, folder)
     return {"args": asdict(agent.args), "global_step": agent.global_step, "eval": result}

@@ -1,5 +1,6 @@
 """What makes an agent from an earlier format act as it did. `agent.facts` names each trait, so it survives a resume."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,13 @@ from .cvar.agent import bumps
 from .cvar.constraint import CvarConstraint
 from .interface import Base, Json, extend
 
-OF_THE_NETWORK = ("tanh_actor", "bounded_as_a_whole")  # these traits pass to a run that starts from its weights
+OF_THE_NETWORK = ("hard_clip", "tanh_actor", "bounded_as_a_whole")  # these pass to a run that starts from it
 
 
 def adapt(agent: Any, format_version: int) -> None:
+    if agent.facts.get("hard_clip"):  # formats 1 to 5
+        for part in agent.observation_encoder.parts:
+            part.soft_clip = partial(torch.clamp, min=-10, max=10)
     if agent.facts.get("tanh_actor"):  # formats 1 to 3
         agent.actor[1] = nn.Identity()
         agent.actor[2] = nn.Tanh()
@@ -28,6 +32,13 @@ def adapt(agent: Any, format_version: int) -> None:
         actions.radius = np.ones(actions.width)
     if format_version < 6 and agent.args.eval_only:
         agent.Collector = extend(agent.Collector, NumpyNoise)
+
+
+def keep_unbounded_actions(actions: Any, saved: Any) -> None:
+    """Formats 1 to 5 did not see the bounds that ClipAction hides, and so did not scale their actions to them."""
+    both_boxes = isinstance(actions.space, spaces.Box) and isinstance(saved.space, spaces.Box)
+    if both_boxes and actions.space.shape == saved.space.shape and not saved.bounded.any():
+        vars(actions).update({name: vars(saved)[name] for name in ("space", "bounds", "bounded", "center", "radius")})
 
 
 class OnePairConstraint(CvarConstraint):

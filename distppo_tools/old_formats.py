@@ -87,7 +87,7 @@ def upgrade_facts(checkpoint: Json) -> Json:
     heard = checkpoint["heard"]
     if version < 4:
         heard = {"mask": "/mask" in heard, "score": "/score" in heard}
-    facts = dict(masked=heard["mask"], scored=heard["score"])
+    facts = dict(masked=heard["mask"], scored=heard["score"], hard_clip=True)
     controller = checkpoint["controller"] or {}
     if "length" in controller:
         facts["bptt_steps"] = controller["length"]

@@ -1,5 +1,7 @@
 """Finding run folders and reading what they say of themselves. Nothing in a folder is executed unless it is named."""
 
+import ast
+import hashlib
 import importlib
 import importlib.util
 import json
@@ -32,24 +34,35 @@ def import_file(file: Path) -> Any:
 
 
 def script_for(run: Path, file: Path | None = None) -> Any:
-    """The installed script that wrote the run, or the one in `file`."""
+    """The script in `file`, or else the installed one. Another's weights may well fit it, and yet act otherwise."""
     if file:
         return import_file(file)
     try:
-        name = read_file(run)["script"]
+        checkpoint = read_file(run)
     except ValueError as error:
         raise ToolError(str(error)) from error
-    if name not in SCRIPTS.values():
-        raise ToolError(f"{run} was written by {name}; give --script that file")
-    return importlib.import_module(name)
+    script = importlib.import_module(checkpoint["script"]) if checkpoint["script"] in SCRIPTS.values() else None
+    copies = list(run.glob("*.py"))
+    is_older = script and checkpoint["format_version"] < script.FORMAT_VERSION and (run / script.SOURCE.name).exists()
+    if not script or (copies and not is_older and not was_trained_by(run, script.SOURCE)):
+        raise ToolError(f"{run} was trained by other code than the installed script; name that file with --script")
+    return script
+
+
+def code_hash(source: str) -> str:
+    """A hash of what the code does. Comments, docstrings and layout do not enter, so rewording changes nothing."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = None
+    return hashlib.sha256("".join(ast.unparse(tree).split()).encode()).hexdigest()[:12]
+
+
+def was_trained_by(run: Path, file: Path) -> bool:
+    return code_hash(file.read_text("utf-8")) in (code_hash(copy.read_text("utf-8")) for copy in run.glob("*.py"))
 
 
 def load_policy(run: Path, script: Any, **options: Any) -> Policy:
-    """Says so if the run's own copy of the script is not the one that loads it."""
-    source = script.SOURCE.read_bytes()
-    copies = list(run.glob("*.py"))
-    if copies and source not in (copy.read_bytes() for copy in copies):
-        print(f"note: {run} was trained by other code than {script.SOURCE.name}; see --script", file=sys.stderr)
     try:
         return script.load_policy(run, **options)
     except script.SettingError as error:

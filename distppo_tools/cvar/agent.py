@@ -14,8 +14,8 @@ from ..interface import Base, Json, Script, extend
 from . import mixing, selection, verdict
 from .constraint import CvarConstraint
 
-# A tail needs new episodes more than new passes over the old ones, and a precise critic.
-DEFAULTS = dict(num_envs=64, update_epochs=2, vf_coef=5.0, eval_episodes=None)
+# A tail needs new episodes more than new passes over the old ones, and a precise critic. A limit is on the plain sum.
+DEFAULTS = dict(num_envs=64, update_epochs=2, vf_coef=5.0, gamma=1.0, eval_episodes=None)
 POLICY_LAMBDA = 0.3  # with a longer trace, the noise of rare outcomes would hide the tail's advantage
 CRITIC_LAMBDA = 0.9
 NUM_BUMPS = 25  # a third of a unit apart
@@ -88,6 +88,7 @@ class CvarAgent(Base):
         return bonus + ENTROPY_FLOOR * entropy.clamp(max=floor) + self.annealing * extra
 
     def after_update(self, rollout: Any, episodes: Any) -> Json:
+        self.script.require(not (rollout.done & ~rollout.game_over).any(), verdict.LOST_LIVES)
         risk = rollout.risk[rollout.valid & rollout.game_over]
         progress = self.global_step / self.args.total_timesteps
         returns = episodes.discounted_returns

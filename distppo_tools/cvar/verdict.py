@@ -13,6 +13,7 @@ from .selection import widened
 TAIL = 1000  # episodes in the tail that a first look has, if it can afford them
 FIRST_COST = 0.25  # the steps of a first look, as a share of those of training
 MOST_COST = 2.0  # and of all looks, while the verdict is open
+LOST_LIVES = "a CVaR limit is on whole games, but this task ends an episode with each lost life; turn that off"
 OPEN = "too few episodes to say"
 
 
@@ -48,6 +49,7 @@ def judge(script: Script, agent: Any) -> Json | None:
     if args.eval_episodes == 0:
         return None
     episodes = play_to_verdict(script, agent)
+    script.require(len(episodes.first_features) == len(episodes.returns), LOST_LIVES)
     result = script.describe_episodes(agent, episodes)
     cvar = result["cvar"]
     count = len(episodes.returns)
@@ -56,6 +58,8 @@ def judge(script: Script, agent: Any) -> Json | None:
     if (limit := args.cvar_limit) is not None:
         result["cvar_limit_met"] = cvar >= limit or math.isclose(cvar, limit)
         result["cvar_verdict"] = verdict(cvar, result["cvar_stderr"], count, limit, args.cvar_alpha)
+        if result["stopped_episodes"]:  # their worst may have been still to come, and so may their best
+            result |= {"cvar_limit_met": False, "cvar_verdict": OPEN}
         result["undiscounted_cvar"], _ = script.sample_cvar(episodes.returns, args.cvar_alpha)
         discount = f" (discounted by {args.gamma:g}; the undiscounted CVaR is {result['undiscounted_cvar']:.4g})"
         print(f"CVaR limit of {limit:g}: {result['cvar_verdict']}{discount if args.gamma < 1 else ''}")
@@ -69,6 +73,8 @@ def explain(script: Script, agent: Any, result: Json) -> None:
     if not constraint.multiplier and len(constraint.returns) * args.cvar_alpha < MIN_TAIL / 2:
         needed = f"{MIN_TAIL / args.cvar_alpha:,.0f}"
         script.say(f"warning: steering never started, which takes {needed} episodes; raise --total-timesteps")
+    elif result.get("stopped_episodes"):
+        script.say("Cause: episodes were cut off before their end. Raise max_episode_steps in --env-kwargs")
     elif result.get("cvar_limit_met") is False:
         script.say(f"Cause: {cause(script, agent, len(result['returns']))}")
 

@@ -13,7 +13,7 @@ from support import (
     short_name,
 )
 
-CAPS = {quantile: 1300, categorical: 1400, modes: 1550}
+CAPS = {quantile: 1350, categorical: 1450, modes: 1600}
 # The definitions that differ from the quantile script's on purpose. All others that both have must be the same text.
 DIFFERENT = {
     categorical: """SCRIPT USUAL Args.gae_lambda Args.vf_coef Args.vf_clip_mode make_batch fit_horizon popart RANGES

@@ -36,7 +36,9 @@ def test_the_run_folder_and_the_closing_lines(script, capsys):
     (folder,) = Path("runs").iterdir()
     assert json.loads((folder / "summary.json").read_text(), parse_constant=pytest.fail) == summary
     assert summary["args"].keys() == asdict(script.Args()).keys()
-    expected = dict(returns=[5] * 3, discounted_returns=[1.9375] * 3, lengths=[5] * 3, mean=5, std=0)
+    expected = dict(
+        returns=[5] * 3, discounted_returns=[1.9375] * 3, lengths=[5] * 3, mean=5, std=0, stopped_episodes=0
+    )
     expected |= {} if script is modes else dict(cvar=pytest.approx(1.9375), cvar_stderr=0, cvar_limit_met=None)
     assert {key: value for key, value in summary["eval"].items() if "predicted" not in key} == expected
     tags = events(folder).Tags()

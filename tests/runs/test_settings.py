@@ -14,7 +14,6 @@ from support import (
     categorical,
     command_line,
     fresh_agent,
-    make_agent,
     modes,
     quantile,
     short_name,
@@ -158,10 +157,6 @@ def test_the_default_horizon_of_box_actions_follows_the_time_limit(script, flags
     args = fresh_agent(script, **vars(tyro.cli(script.Args, args=flags.split()))).args
     trace = 0.99 if script is categorical and "lambda" not in flags else trace
     assert (args.gamma, args.gae_lambda) == pytest.approx((gamma, trace))
-
-
-def test_under_a_limit_the_default_discount_is_fixed(distributional):
-    assert make_agent(distributional, env_id="Pendulum-v1", cvar_limit=0.0).args.gamma == 0.99
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,10 @@ def test_both_exports_agree_with_the_loaded_policy(case):
     layout, program = json.loads(Path("run/policy.json").read_text()), torch.export.load("run/policy.pt2").module()
     assert layout.get("cvar_limit") == limit.get("cvar_limit")
     assert layout.get("cvar_alpha") == settings.get("cvar_alpha")
+    for path in Path("run").glob("policy.*"):  # no path of this machine
+        assert not [
+            name for name in (ROOT, Path.cwd(), Path(torch.__file__).parent) if bytes(name) in path.read_bytes()
+        ]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession("run/policy.onnx", options)
@@ -137,3 +141,12 @@ def test_past_a_time_limit_the_critic_stands_for_the_returns_to_come():
     agent = make_agent(quantile, env_id="Endless-v0", gamma=0.5)
     agent.predict = lambda x: (np.full((*x.shape[:-1], 1), 2.0), np.ones((*x.shape[:-1], 1)))
     assert [returns.tolist() for *_, returns in calibration.play(quantile, agent, 9)] == [[2] * 5] * 9
+
+
+def test_an_export_refuses_weights_that_other_code_trained(capsys):
+    train(
+        edited(quantile, ("        return samples  #", "        return samples.tanh()  #")),
+        env_id="Pendulum-v1",
+        eval_episodes=0,
+    )
+    assert command_line(tools, "export", "run") == 2 and "--script" in capsys.readouterr().err
