@@ -7,7 +7,7 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -91,5 +91,5 @@ class Workers(gym.vector.AsyncVectorEnv):
             return super().step(actions)
 
     def close(self, **kwargs: Any) -> None:
-        with self.guard():
+        with suppress(self.failure), self.guard():  # a signal to the whole group has ended the workers already
             super().close(**kwargs)

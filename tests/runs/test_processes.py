@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -118,6 +118,15 @@ def test_a_signalled_run_can_be_resumed(script, number):
     assert command_line(script, "--resume", "--run-dir", "run", "--total-timesteps", step + 100) == 0
     steps = [event.step for event in events().Scalars("charts/SPS")]
     assert steps == sorted(set(steps)) and steps[-1] >= step + 100
+
+
+def test_closing_dead_workers_does_not_hide_why_the_run_ends(script):
+    envs = script.make_envs(script.Args(async_envs=True), 2)
+    for worker in envs.processes:
+        worker.kill()
+        worker.join()
+    with pytest.raises(SystemExit), closing(envs):
+        raise SystemExit(143)
 
 
 def stop_a_stuck_run(script, *flags, **options):
