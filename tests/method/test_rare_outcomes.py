@@ -117,7 +117,10 @@ def test_the_clip_holds_the_mean_when_probability_moves_to_a_far_atom(mode):
     old = (-0.5 * torch.linspace(-5, 5, 51) ** 2).softmax(-1)
     new = 0.98 * old + 0.02 * torch.eye(51)[0]
     _, losses, _ = critics.losses(new.log().expand(51, 1, 51), old.expand(51, 1, 51), torch.eye(51))
-    assert ((-losses[:, 0]).exp() - old) @ critics.atoms == pytest.approx(-0.2, abs=1e-3)
+    expected = -0.2
+    if mode == "mean_and_variance":  # which binds first: from 1 to 4, by probability that lies 500 away
+        expected = -500 * (4 - 1) / 500**2
+    assert ((-losses[:, 0]).exp() - old) @ critics.atoms == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_categorical_popart_keeps_a_bell_exactly_as_its_logits_are_a_parabola():

@@ -85,7 +85,8 @@ def test_one_hot_parts_are_not_normalised(script):
     rollout.valid[:] = True
     agent.observation_encoder.update(rollout)
     seen = agent.observation_encoder(rollout.map(torch.tensor)).flatten(0, 1).numpy()
-    np.testing.assert_allclose([seen[:, :2].mean(0), seen[:, :2].std(0)], [[0, 0], [1, 1]], atol=1e-6)
+    z = 5 * np.sinh(seen[:, :2] / 5)  # before the soft clip
+    np.testing.assert_allclose([z.mean(0), z.std(0)], [[0, 0], [1, 1]], atol=1e-6)
     assert (seen[:, 2:5] == np.eye(3)[vars(rollout)["observation.b.0"].ravel()]).all()
     assert (seen[:, 5:] == vars(rollout)["observation.b.1.c"].reshape(64, 2)).all()
 

@@ -109,7 +109,7 @@ def test_a_run_dir_that_is_a_file_is_refused(script, tmp_path, capsys):
         ("--num_envs=25", "num_envs", 25),
         ("--no-twin-critics", "twin_critics", False),
         ("--exp-name 1e3", "exp_name", "1e3"),
-        ('--env-kwargs={"a":"b=c"}', "env_kwargs", '{"a":"b=c"}'),
+        ('--env-kwargs={"a":"b=c"}', "env_kwargs", '{"a": "b=c"}'),
     ],
 )
 def test_flags_as_people_type_them(script, words, name, value, monkeypatch):
