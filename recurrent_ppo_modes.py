@@ -1395,6 +1395,7 @@ class Run:
         self.folder = Path(run_dir).absolute()  # before a simulator can change the working folder
         self.cleanup = cleanup
         self.counters: Json = dict(updates=0, train_seconds=0.0, skipped_minibatches=0, recent_returns=[])
+        self.counters["fitted"] = [name for name in USUAL if getattr(args, name) is None]
         self.failures = 0  # updates in a row in which every minibatch was skipped
         self.warn = cache(lambda message: say(f"warning: {message}"))  # each only once
         if not args.clip_range_vf and any(x != vars(Args)[k] for k, x in asdict(args).items() if "vf_clip" in k):
@@ -1485,7 +1486,7 @@ class Run:
         agent = self.agent
         self.save()
         summary = {"args": asdict(agent.args), "global_step": agent.global_step, **agent.evaluate()}
-        summary |= {name: self.counters[name] for name in ("train_seconds", "skipped_minibatches")}
+        summary |= {name: self.counters[name] for name in ("train_seconds", "skipped_minibatches", "fitted")}
         summary["train_return"] = float(np.mean(x)) if (x := self.counters["recent_returns"]) else None
         write(self.folder / "summary.json", summary)
         if result := summary["eval"]:

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import tyro
 from numpy import ndarray as Array
-from scipy import stats
 
 from benchmark.results import RESULTS, ROOT, add_to_suite, read_suite
-from distppo_tools.runs import code_hash, import_file
+from distppo_tools import statistics
+from distppo_tools.runs import code_hash
+from distppo_tools.scripts import import_file
 
 
 class Task(NamedTuple):
@@ -48,17 +49,10 @@ def returns(label: str, tasks: dict[str, Task], results: Path = RESULTS) -> Arra
     return np.array([[run["mean"] for run in runs if (run["label"], run["task"]) == (label, task)] for task in tasks])
 
 
-def score(found: Array, tasks: dict[str, Task]) -> tuple[float, float, float]:
-    """The interquartile mean of the normalised returns, and its 95% interval from a bootstrap within each task.
-
-    Agarwal et al. 2021, arxiv.org/abs/2108.13264.
-    """
+def score(found: Array, tasks: dict[str, Task]) -> statistics.Estimate:
+    """The interquartile mean of the normalised returns."""
     _, random, good = np.array(list(tasks.values())).T[..., None]
-    scores = (found - random) / (good - random)
-    picks = np.random.default_rng(0).integers(scores.shape[1], size=(10_000, *scores.shape))
-    drawn = np.take_along_axis(scores[None], picks, -1).reshape(10_000, -1)
-    low, high = np.quantile(stats.trim_mean(drawn, 0.25, axis=1), [0.025, 0.975])
-    return float(stats.trim_mean(scores.ravel(), 0.25)), low, high
+    return statistics.interquartile_mean(list((found - random) / (good - random)))
 
 
 def main(

@@ -7,7 +7,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from distppo_tools.runs import SCRIPTS, code_hash
+from distppo_tools.runs import code_hash
+from distppo_tools.scripts import SCRIPTS
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmark" / "results"

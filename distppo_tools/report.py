@@ -11,27 +11,25 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from distppo_tools import calibration, plots
-from distppo_tools.runs import load_policy, read_curves, read_summary, script_for
+from . import calibration, plots
+from .runs import Run, ToolError, group_names, read_curves, read_summary
+from .scripts import import_file, load_policy, script_for, was_trained_by
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em; color: #222 }
 table { border-collapse: collapse } th, td { padding: .2em .8em; border-bottom: 1px solid #ddd; text-align: left }
 img { max-width: 100% } h2 { margin-top: 2em }
 """
-TRAINING, EVALUATION = "charts/episodic_return", "eval/mean"
-PERSONAL = ("seed", "run_dir", "resume", "eval_only", "device", "threads")  # runs that differ only here are one group
+TRAINING = "charts/episodic_return"
+EVALUATION = "eval/mean"
 
 
-class Run:
-    def __init__(self, folder: Path, script_file: Path | None) -> None:
-        self.folder = folder
-        self.script = script_for(folder, script_file)
-        self.agent = load_policy(folder, self.script).agent
-        self.args = self.agent.args
-        self.steps = self.agent.global_step
-        self.summary = read_summary(folder)
-        self.curves = read_curves(folder)
+class ReportedRun(Run):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.curves = read_curves(folder, TRAINING, EVALUATION, "charts/SPS")
+        logged = self.curves["charts/SPS"][-1, 0] if "charts/SPS" in self.curves else 0
+        self.steps = int(self.summary.get("global_step", logged))
 
 
 def tag(name: str, text: Any) -> str:
@@ -51,58 +49,49 @@ def picture(figure: Figure, description: str) -> str:
     return f'<img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}">'
 
 
-def grouped(runs: list[Run]) -> dict[str, list[Run]]:
-    """By experiment. Where runs of one name differ in more than their seed, the label says in what."""
-    groups = defaultdict(list)
-    for run in runs:
-        namesakes = [vars(other.args) for other in runs if other.args.exp_name == run.args.exp_name]
-        differences = [
-            f"{name}={value}"
-            for name, value in vars(run.args).items()
-            if name not in PERSONAL and any(other.get(name) != value for other in namesakes)
-        ]
-        groups[" ".join([run.args.exp_name, *differences])].append(run)
-    return groups
+def grouped(runs: list[ReportedRun]) -> dict[str, dict[str, list[ReportedRun]]]:
+    """By task, and then by group."""
+    tasks: dict[str, dict[str, list[ReportedRun]]] = defaultdict(lambda: defaultdict(list))
+    for run, name in zip(runs, group_names(runs), strict=True):
+        tasks[run.env_id][name].append(run)
+    return tasks
 
 
-def overview(runs: list[Run]) -> str:
-    def row(run: Run) -> list[Any]:
+def each_group(runs: list[ReportedRun]) -> list[tuple[str, list[ReportedRun]]]:
+    return [(f"{name}, {task}", group) for task, groups in grouped(runs).items() for name, group in groups.items()]
+
+
+def overview(runs: list[ReportedRun]) -> str:
+    def row(run: ReportedRun) -> list[Any]:
         result = run.summary.get("eval") or {}
-        names = [run.folder, run.args.exp_name, run.args.env_id, run.args.seed, f"{run.steps:,}"]
+        names = [run.folder, run.exp_name, run.env_id, run.args.get("seed"), f"{run.steps:,}"]
         return [*names, run.summary.get("train_return"), *map(result.get, ("mean", "cvar", "cvar_verdict"))]
 
     header = ["run", "experiment", "environment", "seed", "steps", "training", "evaluation", "CVaR", "limit"]
     return table(header, map(row, runs))
 
 
-def curves(lines: dict[str, tuple[list[Run], str]], description: str) -> str:
+def curves(lines: dict[str, tuple[list[ReportedRun], str]], description: str) -> str:
     """For each label, one tag of some runs."""
-    figure = plots.panels(1, 9)
-    (axes,) = figure.axes
-    for index, (label, (runs, name)) in enumerate(lines.items()):
-        if found := [run.curves[name] for run in runs if name in run.curves]:
-            plots.draw_seeds(axes, found, f" {label}", f"C{index}")  # a leading _ would hide a label
-    if not axes.lines:
+    found = {label: [run.curves[name] for run in runs if name in run.curves] for label, (runs, name) in lines.items()}
+    if not any(found.values()):
         return tag("p", "No episode has been logged.")
-    axes.set_ylabel("return")
-    axes.legend(frameon=False)
-    return picture(figure, description)
+    return picture(plots.learning_curves({"": found}, 9), description)
 
 
-def learning(runs: list[Run]) -> Iterator[str]:
+def learning(runs: list[ReportedRun]) -> Iterator[str]:
     yield tag("h2", "Learning curves")
     yield tag("p", "Thin lines are seeds. Their mean has its 95% interval.")
-    for env_id in dict.fromkeys(run.args.env_id for run in runs):
-        groups = grouped([run for run in runs if run.args.env_id == env_id])
+    for env_id, groups in grouped(runs).items():
         yield tag("h3", env_id)
         yield curves({label: (group, TRAINING) for label, group in groups.items()}, "training return")
 
 
-def held_out(runs: list[Run]) -> Iterator[str]:
+def held_out(runs: list[ReportedRun]) -> Iterator[str]:
     if evaluated := [run for run in runs if EVALUATION in run.curves]:
         yield tag("h2", "Training against held-out")
-    for label, group in grouped(evaluated).items():
-        settings = group[0].args.eval_env_kwargs
+    for label, group in each_group(evaluated):
+        settings = group[0].args["eval_env_kwargs"]
         name = "evaluation, on the settings of training" if settings == "{}" else f"held-out: {settings}"
         yield tag("h3", label)
         yield curves({"training": (group, TRAINING), name: (group, EVALUATION)}, "training and held-out return")
@@ -114,20 +103,26 @@ def held_out(runs: list[Run]) -> Iterator[str]:
         yield table(["run", "last evaluation", "best/", "at step"], rows)
 
 
-def frontiers(runs: list[Run]) -> Iterator[str]:
-    if surveyed := [run for run in runs if run.summary.get("frontier")]:
+def frontiers(runs: list[ReportedRun]) -> Iterator[str]:
+    if measured := [run for run in runs if run.summary.get("frontier")]:
         yield tag("h2", "The frontier")
-    for label, group in grouped(surveyed).items():
+    for label, group in each_group(measured):
         figure = plots.panels(1, 6)
         for index, run in enumerate(group):
-            plots.draw_frontier(figure.axes[0], run.summary["frontier"], f"seed {run.args.seed}", f"C{index}")
+            plots.draw_frontier(figure.axes[0], run.summary["frontier"], f"seed {run.args['seed']}", f"C{index}")
         figure.axes[0].legend(frameon=False)
-        yield tag("h3", f"{label}, at alpha {group[0].args.cvar_alpha:g}")
+        yield tag("h3", f"{label}, at alpha {group[0].args['cvar_alpha']:g}")
         yield picture(figure, "the best mean at each CVaR")
 
 
-def calibrations(runs: list[Run], episodes: int) -> Iterator[str]:
-    if judged := [run for run in runs if episodes and hasattr(run.args, "cvar_alpha")]:
+def own_script(run: Run, file: Path | None) -> Any:
+    """The named script if it is this run's, or else the installed one."""
+    is_named = file and (was_trained_by(run.folder, file) or (run.folder / file.name).exists())
+    return script_for(run.folder, file if is_named else None)
+
+
+def calibrations(runs: list[ReportedRun], script_file: Path | None, episodes: int) -> Iterator[str]:
+    if judged := [run for run in runs if episodes and "cvar_alpha" in run.args]:
         yield tag("h2", "Calibration along the episode")
         yield tag(
             "p", f"From {episodes} fresh episodes, on the settings of training. A right critic stays in the bands."
@@ -135,14 +130,16 @@ def calibrations(runs: list[Run], episodes: int) -> Iterator[str]:
     for run in judged:
         yield tag("h3", run.folder)
         try:
-            run.script.inspect_env(run.args)
-            checks = calibration.along_the_episode(run.script, run.agent, episodes)
-        except (run.script.SettingError, run.script.TrainingError) as error:
+            script = own_script(run, script_file)
+            agent = load_policy(run.folder, script).agent
+            script.inspect_env(agent.args)
+            checks = calibration.along_the_episode(script, agent, episodes)
+        except (ToolError, ValueError, RuntimeError) as error:  # a script's SettingError and TrainingError
             yield tag("p", f"Not checked: {error}")
             continue
         failed = ", ".join(str(check.step) for check in checks if not check.passes())
         yield tag("p", f"Miscalibrated at step {failed}." if failed else "Calibrated at every step checked.")
-        yield picture(plots.calibration(checks, run.args.cvar_alpha), "calibration")
+        yield picture(plots.calibration(checks, calibration.LEVELS, agent.args.cvar_alpha), "calibration")
         header = [
             "step",
             "episodes",
@@ -154,8 +151,11 @@ def calibrations(runs: list[Run], episodes: int) -> Iterator[str]:
 
 
 def page(folders: Sequence[Path], script_file: Path | None, episodes: int) -> str:
-    runs = [Run(folder, script_file) for folder in folders]
-    with matplotlib.rc_context({"text.parse_math": False}):  # a $ in a name is a $
-        parts = [overview(runs), *learning(runs), *held_out(runs), *frontiers(runs), *calibrations(runs, episodes)]
+    runs = [ReportedRun(folder) for folder in folders]
+    if script_file:
+        import_file(script_file)  # a wrong name is an error, even if no run needs it
+    with matplotlib.rc_context(plots.PLAIN_TEXT):
+        parts = [overview(runs), *learning(runs), *held_out(runs), *frontiers(runs)]
+        parts += calibrations(runs, script_file, episodes)
     head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>Runs</title><style>{STYLE}</style>'
     return "\n".join([head, tag("h1", "Runs"), *parts, "</html>"])

@@ -51,10 +51,12 @@ class Resuming(Base):
         checkpoint = self.checkpoint
         load_into(script, self.agent, checkpoint)
         self.counters |= {name: x for name, x in checkpoint["counters"].items() if name != "global_step"}
+        changes = changed_settings(script, checkpoint, self.agent.args)
+        self.counters["fitted"] = [name for name in self.counters["fitted"] if name not in changes]
         if self.agent.global_step >= self.agent.args.total_timesteps:
             steps = f"{self.agent.global_step:,}"
             script.say(f"note: nothing to train, as the run has {steps} steps; raise --total-timesteps for more")
-        elif changes := changed_settings(script, checkpoint, self.agent.args):
+        elif changes:
             script.say(f"note: changing {', '.join(changes.values())}")
 
         saved, now = (state["param_groups"] for state in (checkpoint["optimizer"], self.optimizer.state_dict()))

@@ -5,12 +5,12 @@ from statistics import mean, median
 
 import numpy as np
 from numpy import ndarray as Array
-from scipy import stats
 
 from benchmark import basket
 from benchmark.report.markdown import each, table, values
 from benchmark.results import SCRIPTS
 from benchmark.suites import ABLATION_TASKS, CONTROL, SUITES, VARIANTS
+from distppo_tools import statistics
 
 PUBLISHED = {"HalfCheetah": 1443, "Hopper": 2383, "Walker2d": 2288}  # CleanRL's training return after 1M steps
 
@@ -54,18 +54,11 @@ def judged() -> str:
     return table(["", "defaults", "defaults of c29340b"], [*rows, ["score", *scores]])
 
 
-def interquartile_mean(scores: Array, axis: int = -1) -> Array:
-    return stats.trim_mean(scores, 0.25, axis)
-
-
-def estimate(groups: list[Array], weights: list[float]) -> tuple[float, ...]:
-    """A weighted sum of the groups' interquartile means: its value, 95% bootstrap interval and standard error."""
-
-    def statistic(*samples: Array, axis: int = -1) -> Array:
-        return np.tensordot(weights, [interquartile_mean(sample, axis) for sample in samples], 1)
-
-    drawn = stats.bootstrap(groups, statistic, n_resamples=10_000, method="percentile", rng=np.random.default_rng(0))
-    return float(statistic(*groups)), *drawn.confidence_interval, drawn.standard_error
+def estimate(groups: list[Array], weights: list[float]) -> statistics.Estimate:
+    """A weighted sum of the groups' interquartile means."""
+    return statistics.bootstrap(
+        lambda drawn: np.tensordot(weights, [statistics.trimmed([x]) for x in drawn], 1), groups
+    )
 
 
 def ablation_scores(task: str) -> list[Array]:
@@ -75,7 +68,6 @@ def ablation_scores(task: str) -> list[Array]:
 
 
 def ablations() -> str:
-    """An effect of 2.8 standard errors is found four times in five, at a level of 5%."""
     rows: dict[str, list[str]] = defaultdict(list)
     for task in ABLATION_TASKS:
         groups = ablation_scores(task)
@@ -84,8 +76,7 @@ def ablations() -> str:
         effects = {"**gain from twin critics**": [-0.5, -0.5, 0.5, 0.5], "**gain from the clip**": [-0.5, 0.5] * 2}
         found |= {name: estimate(groups, weights) for name, weights in effects.items()}
         for name, figures in found.items():
-            rows[name].append("{} ({} to {})".format(*(each([x], digits) for x in figures[:3])))
-        rows["smallest gain that would show"].append(each([2.8 * max(found[name][3] for name in effects)], digits))
+            rows[name].append("{} ({} to {})".format(*(each([x], digits) for x in figures)))
     return table(["", *ABLATION_TASKS], [(name, *cells) for name, cells in rows.items()])
 
 

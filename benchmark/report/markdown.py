@@ -3,22 +3,16 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
+from benchmark.results import RESULTS
 from benchmark.suites import SUITES, results
-from distppo_tools.plots import half_width
 
 NOT_RUN = "not run"
 
 
 def values(suite: str, case: str, script: str, key: str = "mean") -> list[Any]:
+    if not (RESULTS / f"{suite}.jsonl").exists():
+        raise SystemExit(f"The suite {suite} has no results yet; python -m benchmark.run {suite} makes them.")
     return [result[key] for result in results(suite, case, script)]
-
-
-def interval(samples: Sequence[float], digits: int = 0) -> str:
-    if len(samples) < 2:
-        return f"{samples[0]:z,.{digits}f} (one seed)" if samples else NOT_RUN
-    return f"{np.mean(samples):z,.{digits}f} ± {half_width(samples):,.{digits}f}"
 
 
 def each(samples: Sequence[float], digits: int = 0) -> str:

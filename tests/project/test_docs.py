@@ -28,7 +28,7 @@ def blocks(text, language):
 
 
 def commands(page):
-    parts = (part for block in blocks(page.read_text(), "sh") for part in re.split(r"&&|\n", block))
+    parts = (part for block in blocks(page.read_text(), "sh") for part in re.split(r"&&|\n", block.replace("\\\n", "")))
     return [words[1:] for words in map(shlex.split, parts) if words[:1] == ["python"]]
 
 
@@ -50,6 +50,13 @@ def test_every_command_runs(page, monkeypatch):
             flags = [flag.replace('steps": 2000', 'steps": 9') for flag in flags]
             small = [] if "--eval-only" in flags else ["--total-timesteps", 1, "--num-envs", 2, "--eval-episodes", 1]
             assert command_line(SCRIPTS[first], *flags, *small) == 0
+        elif flags[:2] == ["distppo_tools", "sweep"]:
+            shutil.copy(quantile.SOURCE, "my_ppo.py")
+            shutil.copy(quantile.SOURCE, ".")
+            small = " --total-timesteps 1 --num-envs 2 --num-steps 32 --eval-episodes 1"
+            flags = [flag + small if flag.startswith("python") else flag for flag in flags]
+            cheap = ["--dry-run"] if "--submitit" in flags else ["--num-seeds", 1, "--env-ids", "CartPole-v1"]
+            assert command_line(tools, *flags[1:], *cheap) == 0
         elif flags[0] == "distppo_tools":
             assert command_line(tools, *flags[1:], *["--episodes", 2] * (flags[1] == "report")) == 0
         elif flags[0] == "benchmark.run":
@@ -81,7 +88,8 @@ def test_the_report_rebuilds_every_table_and_plot(tmp_path):
     report.main(tmp_path)
     for page, copy in copies.items():
         assert copy.read_text() == page.read_text(), "run python -m benchmark.report"
-    assert {plot.name for plot in tmp_path.glob("docs/plots/*")} == {plot.name for plot in ROOT.glob("docs/plots/*")}
+    drawn = {plot.name for plot in tmp_path.glob("docs/plots/*")} | {"comparison.png"}  # by the example of compare
+    assert drawn == {plot.name for plot in ROOT.glob("docs/plots/*")}
 
 
 def test_the_reference_names_exactly_the_flags_and_all_the_tags():

@@ -112,19 +112,17 @@ def test_the_report_has_every_part_and_names_stay_text():
     assert [page.count(f'alt="{x}"') for x in ("the best mean at each CVaR", "calibration")] == [1, 2]
 
 
-def test_a_runs_own_code_runs_only_when_it_is_named(capsys):
-    copy = edited(
-        quantile,
-        ("    seed: int = 1", "    mine: int = 0\n    seed: int = 1"),
-        ("\nSCRIPT =", "\nprint('ran')\nSCRIPT ="),
-    )
-    train(copy, total_timesteps=1)
-    capsys.readouterr()
-    assert command_line(tools, "report", "run") == 2
-    out, err = capsys.readouterr()
-    assert "ran" not in out and "--script" in err
-    assert command_line(tools, "report", "run", "--episodes", 0, "--script", next(Path("run").glob("*.py"))) == 0
-    assert "ran" in capsys.readouterr().out and Path("run/report.html").exists()
+def test_a_changed_copy_is_reported_beside_the_original_and_its_code_runs_only_when_named(capsys):
+    flag = ("    seed: int = 1", "    mine: int = 0\n    seed: int = 1")
+    copy = edited(quantile, flag, ("\nSCRIPT =", "\nprint('it ran')\nSCRIPT ="))
+    train(copy, run_dir="runs/mine")
+    train(quantile, run_dir="runs/plain")
+    for flags, calibrations in ([], 1), (["--script", copy.SOURCE], 2):
+        capsys.readouterr()
+        assert command_line(tools, "report", "runs", "--episodes", 4, *flags) == 0
+        page = Path("report.html").read_text()
+        assert ("it ran" in capsys.readouterr().out) == bool(flags) == ("name that file with --script" not in page)
+        assert page.count('alt="calibration"') == calibrations and page.count('alt="training return"') == 1
 
 
 @pytest.mark.parametrize(("command", "package"), [("export", "onnxscript"), ("report", "matplotlib")])
