@@ -48,10 +48,8 @@ import torch.nn.functional as F
 import tyro
 from filelock import FileLock, Timeout
 from gymnasium import Space, spaces
-from gymnasium.vector import VectorEnv
 from numpy import ndarray as Array
-from torch import Tensor, distributions, nn
-from torch.optim import Optimizer
+from torch import Tensor, distributions, nn, optim
 from torch.utils.checkpoint import checkpoint as recompute_in_backward
 from torch.utils.tensorboard import SummaryWriter
 
@@ -61,7 +59,7 @@ Json = dict[str, Any]
 SCRIPT = "recurrent_ppo_modes"
 SOURCE = Path(globals().get("__file__", f"{SCRIPT}.py")).absolute()  # a notebook has no file
 NARROWING = 1.5  # over the run, the log std of Box actions falls by this much, besides what it learns
-# A setting that is None is fitted to the task. It gets this value, unless fit_horizon has another.
+# A setting that is None is fitted to the task. It gets this value, unless make_agent has another.
 USUAL: Json = dict(num_envs=32, update_epochs=4, gamma=0.99, gae_lambda=0.95, vf_coef=0.5, eval_episodes=32)
 
 
@@ -73,7 +71,7 @@ class Args:
     env_id: str = "CartPole-v1"  # Gymnasium id; module:Id imports the module first
     seed: int = 1  # of the weights, the actions and the environments
     total_timesteps: float = 200_000  # transitions to train on, rounded up to a whole rollout
-    num_envs: int | None = None  # parallel environments; usually 32
+    num_envs: int | None = None  # parallel environments; 32, or 16 for Box actions and for short runs
     num_steps: int = 64  # of each environment in a rollout
     num_minibatches: int = 4  # gradient steps in an epoch; with a core, at most one for each sequence
     update_epochs: int | None = None  # passes over each rollout; usually 4
@@ -172,7 +170,7 @@ def train(args: Args, callback: Callable[[int, Json], object] | None = None) -> 
         return run.finish()
 
 
-def collect_rollout(collector: Collector, envs: VectorEnv, num_steps: int) -> Batch:
+def collect_rollout(collector: Collector, envs: gym.vector.VectorEnv, num_steps: int) -> Batch:
     """Play on from where the last rollout stopped. Any array [N, ...] that you add to a step reaches ppo_loss."""
     for t in range(num_steps):
         step = collector.step(envs)
@@ -216,15 +214,15 @@ def make_batch(agent: Agent, rollout: Batch, last: Batch) -> tuple[Batch, Json]:
     return batch, logs
 
 
-def update(agent: Agent, optimizer: Optimizer, batch: Batch) -> Json:
+def update(agent: Agent, optimizer: optim.Optimizer, batch: Batch) -> Json:
     """Train on one rollout. A minibatch holds whole windows, so that the core can replay them."""
     args = agent.args
     length = window_length(agent)
     windows = torch.cartesian_prod(torch.arange(0, args.num_steps, length), torch.arange(args.num_envs))  # [S, 2]
-    count = len(windows)
+    minibatches = min(args.num_minibatches, len(windows))
     records: list[Json] = []
     for _ in range(args.update_epochs):
-        for chosen in windows[torch.randperm(count)].to(agent.device).tensor_split(min(args.num_minibatches, count)):
+        for chosen in windows[torch.randperm(len(windows))].to(agent.device).tensor_split(minibatches):
             state = burn_in(agent, batch, chosen, args.burn_in_steps if length < args.num_steps else 0)
             loss, log_ratio, logs = ppo_loss(agent, cut_windows(batch, chosen, length), state)
             if args.target_kl and records and args.target_kl < logs["approx_kl"] < math.inf:
@@ -255,10 +253,7 @@ def cut_windows(batch: Batch, windows: Tensor, length: int) -> Batch:
 
 @torch.no_grad()
 def burn_in(agent: Agent, batch: Batch, windows: Tensor, count: int) -> Tensor:
-    """The state to start each window from: the one stored `count` steps earlier, replayed under the current weights.
-
-    Kapturowski et al. 2019, openreview.net/forum?id=r1lyTjAqYX.
-    """
+    """Replay the `count` steps before each window, for a fresher first state. openreview.net/forum?id=r1lyTjAqYX."""
     starts, envs = windows.T
     state = batch.state[(starts - count).clamp(min=0), envs]  # [S, state size]
     for back in range(min(count, len(batch.state) - 1), 0, -1):
@@ -319,7 +314,7 @@ def ppo_loss(agent: Agent, batch: Batch, state: Tensor) -> tuple[Tensor, Tensor,
     return losses.sum() / batch.valid.sum().clamp(min=1), log_ratio.detach(), logs
 
 
-def gradient_step(agent: Agent, optimizer: Optimizer, loss: Tensor, log_ratio: Tensor) -> Json:
+def gradient_step(agent: Agent, optimizer: optim.Optimizer, loss: Tensor, log_ratio: Tensor) -> Json:
     """One step with a NaN would spoil every weight, so it is skipped. So is a ratio of 0 or inf that the clip hides."""
     optimizer.zero_grad()
     loss.backward()
@@ -333,8 +328,8 @@ def gradient_step(agent: Agent, optimizer: Optimizer, loss: Tensor, log_ratio: T
     return dict(grad_norm=norm.item(), recurrent_grad_norm=core_norm.item(), replay_error=log_ratio.abs().max().item())
 
 
-def make_optimizer(agent: Agent) -> Optimizer:
-    return torch.optim.Adam(agent.parameters(), agent.args.learning_rate, eps=1e-5, fused=True)
+def make_optimizer(agent: Agent) -> optim.Optimizer:
+    return optim.Adam(agent.parameters(), agent.args.learning_rate, eps=1e-5, fused=True)
 
 
 def fit_horizon(time_limit: int) -> Json:
@@ -432,6 +427,7 @@ class Agent(nn.Module):
         self.tensor = partial(torch.as_tensor, device=self.device)
         self.global_step = 0
         self.annealing = 1.0  # falls from 1 to 0 over the run; every schedule is a function of it
+        self.noise_correlation = 0.0  # from one step to the next; see Collector.correlate
         self.facts: Json = dict(masked=False, scored=False)  # saved with the weights: what the environment has shown
         self.kept: Json = {}  # saved too, for your own tensors and plain values
         self.return_stats = RunningStats()
@@ -480,8 +476,7 @@ class Agent(nn.Module):
 
     def anneal(self, share: float) -> None:
         self.annealing = share
-        if isinstance(self.actions, BoxActions):  # the gradient alone would leave the final policy too noisy
-            self.actions.noise_offset = -NARROWING * (1 - share)
+        self.actions.noise_offset = -NARROWING * (1 - share)  # the gradient alone would leave Box actions too noisy
 
     def exploration_bonus(self, outputs: Tensor, entropy: Tensor) -> Tensor:
         bonus = self.annealing * self.args.ent_coef * entropy
@@ -497,6 +492,10 @@ class Agent(nn.Module):
         """Input statistics change only now, so that the update has replayed the same inputs that acting saw."""
         self.observation_encoder.update(rollout)
         self.reward_stats.update(rollout.rewards[rollout.valid])
+        x = torch.from_numpy(rollout.features - rollout.features.mean((0, 1), float))
+        inertia = float(F.cosine_similarity(x[1:].flatten(), x[:-1].flatten(), 0).clamp(max=1))  # an autocorrelation
+        slow = isinstance(self.actions, BoxActions) and inertia > 0.96  # where a state lasts 25 steps or more
+        self.noise_correlation = inertia**4 if slow and self.global_step < self.args.total_timesteps / 2 else 0.0
         return {"train/return_std": self.return_stats.std}
 
     def evaluate(self) -> Json:
@@ -553,6 +552,8 @@ class Collector:
     def __init__(self, agent: Agent, count: int, seed: int, evaluating: bool) -> None:
         self.agent = agent
         self.sample = partial(agent.actions.sample, greedy=evaluating and agent.args.eval_greedy)
+        self.explorers = (np.arange(count) % 2 == 0) & (not evaluating)  # the others correct their bias
+        self.noise = agent.tensor(0.0)
         self.valid = np.ones(count, bool)
         self.nothing_forbidden = np.zeros((count, agent.actions.width * agent.actions.OUTPUTS), bool)
         self.lives_lost = zeros = np.zeros(count)
@@ -560,7 +561,7 @@ class Collector:
         self.memory.last_action = np.zeros((count, agent.actions.width), np.float32)
         self.memory.state = np.zeros((count, agent.core.state_size if agent.core else 0), np.float32)
 
-    def step(self, envs: VectorEnv) -> Batch:
+    def step(self, envs: gym.vector.VectorEnv) -> Batch:
         # Gymnasium spends the step after an episode's end on the reset. That step is not `valid`, and has no loss.
         # It still shows the final observation, whose value is the bootstrap at a time limit.
         step = self.act()
@@ -581,10 +582,17 @@ class Collector:
         outputs = self.agent.policy(self.agent.tensor(step.features), self.agent.tensor(step.masks))
         actions = self.sample(outputs)
         step.outputs = outputs.numpy(force=True)
-        step.actions = actions.numpy(force=True)
+        step.actions = (self.correlate(outputs, actions) if self.agent.noise_correlation else actions).numpy(force=True)
         self.memory.state = vars(step).pop("next_state")
-        self.memory.last_action = self.agent.actions.squash(actions).numpy(force=True)
+        self.memory.last_action = self.agent.actions.squash(actions).numpy(force=True)  # hides correlated noise
         return step
+
+    def correlate(self, outputs: Tensor, samples: Tensor) -> Tensor:
+        """Independent noise cancels out in a slow system, so an explorer keeps some. arxiv.org/abs/2312.11091."""
+        policy: Any = cast(BoxActions, self.agent.actions).distribution(outputs)
+        keep = self.agent.noise_correlation * self.agent.tensor(self.explorers & (self.memory.time > 0))[:, None]
+        self.noise = keep * self.noise + (1 - keep**2).sqrt() * (samples - policy.mean) / policy.stddev
+        return torch.where(policy.support.check(x := policy.mean + policy.stddev * self.noise), x, samples)
 
     @torch.inference_mode()
     def peek(self) -> Batch:
@@ -598,10 +606,9 @@ class Collector:
 
     def context(self, step: Batch) -> list[Tensor]:
         """The inputs besides the observation. Without a core the last action is left out, as it is a memory too."""
-        agent = self.agent
-        inputs = [torch.as_tensor(step.last_action if agent.core else step.last_action[:, :0])]
-        if agent.args.observe_reward:
-            unit = math.hypot(agent.reward_stats.mean, agent.reward_stats.std) or math.inf
+        inputs = [torch.as_tensor(step.last_action if self.agent.core else step.last_action[:, :0])]
+        if self.agent.args.observe_reward:
+            unit = math.hypot(self.agent.reward_stats.mean, self.agent.reward_stats.std) or math.inf
             inputs.append(torch.as_tensor(step.last_reward[:, None] / unit).asinh())
         return inputs
 
@@ -890,8 +897,7 @@ class BoxActions(nn.Module):
         self.radius = (high - low) / 2
 
     def sample(self, outputs: Tensor, greedy: bool) -> Tensor:
-        policy = self.distribution(outputs)
-        return policy.mean if greedy else policy.sample()
+        return self.distribution(outputs).mean if greedy else self.distribution(outputs).sample()
 
     def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         policy = self.distribution(outputs)
@@ -944,9 +950,8 @@ class ObservationEncoder(nn.Module):
         super().__init__()
         self.spaces = parts
         self.names = [".".join(map(str, ("observation", *path))) for path in parts]
-        encoders = [PartEncoder(space, args) for space in parts.values()]
-        self.parts: Any = nn.ModuleList(encoders)
-        self.width = sum(part(torch.zeros(1, *part.shape)).shape[-1] for part in encoders)
+        self.parts = cast(Any, nn.ModuleList(PartEncoder(space, args) for space in parts.values()))
+        self.width = sum(part(torch.zeros(1, *part.shape)).shape[-1] for part in self.parts)
 
     def read(self, observations: Any) -> Json:
         values = observations if type(observations) is tuple else [observations]  # a native vector form has one part
@@ -1166,7 +1171,7 @@ def inspect_env(args: Args) -> CheckedEnv:
     return env
 
 
-def make_envs(args: Args, count: int, step_limit: int = 0) -> VectorEnv:
+def make_envs(args: Args, count: int, step_limit: int = 0) -> gym.vector.VectorEnv:
     """A native vector form, such as CartPole's, is much faster. It serves if nothing sets the single form apart."""
     if args.async_envs:
         return tools("--async-envs").make_async_envs(THIS, args, count, step_limit)
@@ -1283,8 +1288,10 @@ def make_agent(args: Args, env: CheckedEnv) -> Agent:
     needed = steps * (24 * sum(widths) + 2 * pixels + 16 * args.hidden_size) + 48 * args.hidden_size**2  # at least
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else math.inf
     require(needed < memory, f"--num-envs times --num-steps needs over {needed / 2**30:,.0f} GiB of memory; lower them")
-    control = isinstance(env.action_space, spaces.Box) and args.gamma is None
-    return Agent(fit(args, **fit_horizon(env.time_limit) if control and env.time_limit else {}), env)
+    box = isinstance(env.action_space, spaces.Box)
+    horizon = fit_horizon(env.time_limit) if box and env.time_limit and args.gamma is None else {}
+    num_envs = 16 if box or args.total_timesteps < 3000 * args.num_steps else 32  # fewer make for more updates
+    return Agent(fit(args, num_envs=num_envs, **horizon), env)
 
 
 @contextmanager

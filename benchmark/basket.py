@@ -1,4 +1,4 @@
-"""One setting on twelve quick tasks: python -m benchmark.basket
+"""One setting on seventeen quick tasks: python -m benchmark.basket
 
 Tune on two thirds of them, with --tuning. The others judge, and must have no part in any choice.
 """
@@ -34,12 +34,17 @@ TUNING = {
     "InvertedPendulum-v5": Task(50_000, 6, 1000),
     "Taxi-v4": Task(80_000, -200, 8),
     "popgym:popgym-RepeatPreviousEasy-v0": Task(80_000, -0.5, 1),
+    "InvertedDoublePendulum-v5": Task(200_000, 50, 9350),
+    "MountainCarContinuous-v0": Task(200_000, -33, 95),
+    "minigrid:MiniGrid-DoorKey-5x5-v0": Task(100_000, 0.05, 0.96),
 }
 JUDGING = {
     "benchmark.envs.grids:MinAtar/Breakout-v1": Task(60_000, 0.4, 10),
-    "InvertedDoublePendulum-v5": Task(60_000, 50, 9350),
+    "Reacher-v5": Task(60_000, -43, -4),
     "FrozenLake-v1": Task(60_000, 0.015, 0.74),
     "popgym:popgym-NoisyPositionOnlyCartPoleEasy-v0": Task(60_000, 0.11, 1),
+    "benchmark.envs:SparsePendulum-v0": Task(60_000, 0, 140),
+    "minigrid:MiniGrid-LavaGapS6-v0": Task(60_000, 0.02, 0.94),
 }
 
 

@@ -66,6 +66,9 @@ CONTROL = {
     "Taxi-v4": "2e5",
     "popgym:popgym-RepeatPreviousEasy-v0": "2e5",
     "InvertedPendulum-v5": "1e5",
+    "InvertedDoublePendulum-v5": "2e5",
+    "MountainCarContinuous-v0": "2e5",
+    "minigrid:MiniGrid-DoorKey-5x5-v0": "1e5",
 }
 
 

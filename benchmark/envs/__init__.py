@@ -27,6 +27,7 @@ for module, names in {
     for name in names:
         register(name, f"{module.__name__}:{name}")
 
+register("SparsePendulum", variants.SparsePendulum, max_episode_steps=200)
 register("CartPoleCents", variants.ScaledReward, kwargs={"scale": 100})
 
 for gamble in (exact.OneBet, exact.Venture, exact.HiddenLuck, exact.RareOutcome):

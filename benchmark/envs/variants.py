@@ -1,7 +1,11 @@
 """Other environments with one thing changed."""
 
+from typing import Any
+
 import gymnasium as gym
+import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.classic_control import PendulumEnv
 
 
 def CartPoleNoVel() -> gym.Env:
@@ -15,3 +19,16 @@ def CartPoleNoVel() -> gym.Env:
 def ScaledReward(env_id: str = "CartPole-v1", scale: float = 1.0) -> gym.Env:
     """Any environment, with its rewards multiplied by `scale`."""
     return gym.wrappers.TransformReward(gym.make(env_id), lambda reward: scale * float(reward))
+
+
+class SparsePendulum(PendulumEnv):
+    """It starts hanging, and earns 1 for each step within 30 degrees of upright."""
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        super().reset(seed=seed, options={"x_init": 0.1, "y_init": 0.1})
+        self.state = self.state + np.array([np.pi, 0])
+        return self._get_obs(), {}
+
+    def step(self, u: Any) -> tuple[Any, float, bool, bool, dict]:
+        observation, *_ = super().step(u)
+        return observation, float(observation[0] > np.cos(np.pi / 6)), False, False, {}

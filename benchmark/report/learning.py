@@ -45,13 +45,13 @@ def basics() -> str:
 
 
 def judged() -> str:
-    found = {label: basket.returns(label, basket.JUDGING) for label in ("defaults", "c29340b")}
+    found = {label: basket.returns(label, basket.JUDGING) for label in ("defaults", "release")}
     rows = [
         [short(task), *(each([x[i].mean()], 0 if x[i].mean() > 99 else 2) for x in found.values())]
         for i, task in enumerate(basket.JUDGING)
     ]
     scores = ("{:.2f} ({:.2f} to {:.2f})".format(*basket.score(x, basket.JUDGING)) for x in found.values())
-    return table(["", "defaults", "defaults of c29340b"], [*rows, ["score", *scores]])
+    return table(["", "defaults", "the last release"], [*rows, ["score", *scores]])
 
 
 def estimate(groups: list[Array], weights: list[float]) -> statistics.Estimate:

@@ -94,7 +94,9 @@ class CvarAgent(Base):
         returns = episodes.discounted_returns
         logs = self.constraint.steer(returns, risk, self.return_stats.std, progress, self.script.sample_cvar)
         self.selection = selection.Selection([[self.constraint.threshold, self.constraint.aversion()]], [1.0])
-        return logs | super().after_update(rollout, episodes)
+        logs |= super().after_update(rollout, episodes)
+        self.noise_correlation = 0.0  # the limit is steered by the returns of training, so they must be the policy's
+        return logs
 
     def estimate(self, returns: list[list[float]]) -> mixing.Estimates:
         """What a policy is selected by, from the returns of each pair."""
