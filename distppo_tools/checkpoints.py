@@ -78,7 +78,7 @@ def with_saved(script: Script, checkpoint: Json, run_dir: str | Path, changes: J
 
 def saved_args(script: Script, run_dir: str | Path, **changes: Any) -> Any:
     args = with_saved(script, read_checkpoint(script, run_dir), run_dir, changes)
-    args.given = frozenset(asdict(args)) - ({"eval_episodes"} - changes.keys())  # see evaluate_saved
+    args.given = frozenset(asdict(args)) - ({"eval_episodes", "gamma"} - changes.keys())  # see evaluate_saved
     return args
 
 

@@ -48,6 +48,8 @@ def evaluate_saved(script: Script, args: Any) -> Json:
         if not is_risky(risk) and is_risky(vars(agent.args)):  # a run without a limit can still be judged by one
             usual = "eval_episodes" not in named and args.eval_episodes == script.USUAL["eval_episodes"]
             agent.args.eval_episodes = None if usual else args.eval_episodes
+            if "gamma" not in named and "gamma" in checkpoint["counters"].get("fitted", ["gamma"]):
+                agent.args.gamma = 1.0  # a limit is on the plain sum, unless the user has given a discount
             result = verdict.judge(script, agent)
         else:
             result = agent.evaluate()["eval"]

@@ -35,7 +35,7 @@ def limits() -> str:
     rows = []
     for case, task, limit in measured():
         runs = judged(case, limit)
-        marks = ["\\*" if not holds(run, limit) else "" if run["told"] == "met" else "?" for run in runs]
+        marks = ["" if holds(run, limit) else "\\*" for run in runs]
         cvars = (f"{run['cvar']:z.{0 if limit < -99 else 1}f}{mark}" for run, mark in zip(runs, marks, strict=True))
         means = ", ".join(f"{run['mean']:.3g}" for run in runs)
         name = case if "frontier" in case else task
@@ -45,12 +45,11 @@ def limits() -> str:
 
 
 def headline() -> str:
-    runs = [(run["told"] == "met", holds(run, limit)) for case, _, limit in CASES for run in judged(case, limit)]
+    held = [holds(run, limit) for case, _, limit in CASES for run in judged(case, limit)]
     tasks = len({task for _, task, _ in measured()})
-    told, wrongly = sum(met for met, _ in runs), sum(met and not held for met, held in runs)
     return (
-        f'- With no flags but the task\'s, the verdict on a CVaR limit is "met" in {told} of {len(runs)} cases on '
-        f"{tasks} tasks. On 20,000 further episodes, {wrongly or 'none'} of those missed by two standard errors."
+        f"- With no flags but the task's, a CVaR limit holds within two standard errors in {sum(held)} of {len(held)} "
+        f"cases on {tasks} short tasks, each judged on 20,000 further episodes."
     )
 
 

@@ -92,6 +92,7 @@ class CvarAgent(Base):
         risk = rollout.risk[rollout.valid & rollout.game_over]
         progress = self.global_step / self.args.total_timesteps
         returns = episodes.discounted_returns
+        self.constraint.worst = float(returns.min(initial=self.constraint.worst))
         logs = self.constraint.steer(returns, risk, self.return_stats.std, progress, self.script.sample_cvar)
         self.selection = selection.Selection([[self.constraint.threshold, self.constraint.aversion()]], [1.0])
         logs |= super().after_update(rollout, episodes)
@@ -112,7 +113,7 @@ class CvarAgent(Base):
         if self.selection.returns:
             self.select()
             if self.args.cvar_frontier and not self.args.eval_only:
-                summary["frontier"] = mixing.frontier(self.estimate(self.selection.returns), self.args.cvar_alpha)
+                summary["frontier"] = selection.measure_frontier(self.script, self)
                 print(verdict.frontier_table(summary["frontier"]))
         summary["eval"] = verdict.judge(self.script, self)
         verdict.explain(self.script, self, summary["eval"] or {})

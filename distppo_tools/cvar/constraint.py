@@ -35,6 +35,7 @@ class CvarConstraint:
     multiplier: float = 0.0  # the steered k, times alpha
     integral: float = 0.0  # of the PI controller
     spread: float = 0.0  # of the steered episodes' lower tail; 0 until steering starts
+    worst: float = math.inf  # of all returns in training
     returns: list[float] = field(default_factory=list)  # of recent steered episodes
     others: list[float] = field(default_factory=list)  # of the other recent episodes
 

@@ -1,5 +1,6 @@
 """After training: measure pairs of risk parameters on real episodes, and spend most on those that may be the best."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from ..interface import Script, having
-from .mixing import MIN_TAIL, SURE, Estimates, best_mix, frontier_ends
+from .mixing import MIN_TAIL, SURE, Estimates, best_mix, frontier, frontier_ends
 
 ROUNDS = 6
 COST = 0.5  # the steps of all rounds, as a share of those of training
@@ -88,6 +89,21 @@ def measure(script: Script, agent: Any, episodes: int = 0) -> Selection | None:
             pairs += new[: measurable // 8]  # so that each has a tail
             weights = np.append(weights, [weights.sum() / 2] * (len(pairs) - len(weights)))
     return found
+
+
+def measure_frontier(script: Script, agent: Any) -> list[dict[str, float]]:
+    """Play each row's mix on fresh episodes. In those that chose it, the luckiest pair passes for the safest."""
+    alpha = agent.args.cvar_alpha
+    found = agent.estimate(agent.selection.returns)
+    chosen = frontier(found, alpha)
+    rows = []
+    for number, row in enumerate(chosen):
+        mix = Selection(agent.selection.pairs, best_mix(found.means, found.floors, row["cvar"]).tolist())
+        count = max(int(found.counts.sum()) // len(chosen), math.ceil(MIN_TAIL / alpha))
+        returns = play(script, widened(script, agent), mix, count, 6 + ROUNDS + number).returns
+        cvar, stderr = script.sample_cvar(returns, alpha)
+        rows.append({"cvar": cvar, "cvar_stderr": stderr, "mean": float(returns.mean())})
+    return sorted(rows, key=lambda row: row["cvar"])
 
 
 def promise(found: Estimates, args: Any, rng: np.random.Generator, doubt: float) -> Array:

@@ -1,28 +1,46 @@
 """Whether a policy meets its CVaR limit on fresh episodes, and if not, why."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy import ndarray as Array
 
 from ..interface import Json, Script, having
 from .constraint import MAX_AVERSION
-from .mixing import MIN_TAIL, SURE
+from .mixing import MIN_TAIL
 from .selection import widened
 
 TAIL = 1000  # episodes in the tail that a first look has, if it can afford them
 FIRST_COST = 0.25  # the steps of a first look, as a share of those of training
 MOST_COST = 2.0  # and of all looks, while the verdict is open
+LOOKS = 4  # at most, since each is another chance to err
+MARGIN = 2.5  # standard errors, which a normal estimate exceeds with a chance of 2.5% / LOOKS
+SKEW = 5  # over the root of the tail's size, the errors to add for an exponential tail, after Cornish and Fisher
 LOST_LIVES = "a CVaR limit is on whole games, but this task ends an episode with each lost life; turn that off"
 OPEN = "too few episodes to say"
 
 
-def verdict(cvar: float, stderr: float, count: int, limit: float, alpha: float) -> str:
-    """A small sample tends to lack the worst episodes, so it can show that a limit is missed, but not that it holds."""
-    room = 0 if math.isclose(cvar, limit) else cvar - limit
-    if room < -SURE * stderr:
+def verdict(returns: Array, worst: float, limit: float, alpha: float, sample_cvar: Callable) -> str:
+    """A sample that lacks its rare losses looks both safe and precise. So "met" must survive one more `worst`."""
+    cvar, stderr = sample_cvar(returns, alpha)
+    if not reaches(cvar + MARGIN * stderr, limit):
         return "not met"
-    return "met" if room >= SURE * stderr and count * alpha >= MIN_TAIL else OPEN
+    cvar, stderr = sample_cvar(np.append(returns, min(worst, returns.min())), alpha)
+    tail = len(returns) * alpha
+    return "met" if tail >= MIN_TAIL and reaches(cvar - (MARGIN + SKEW / math.sqrt(tail)) * stderr, limit) else OPEN
+
+
+def reaches(value: float, limit: float) -> bool:
+    return value >= limit or math.isclose(value, limit)
+
+
+def agents_verdict(script: Script, agent: Any, episodes: Any) -> str:
+    """With the worst return of training and selection. A run that was trained without a limit kept none."""
+    seen = [agent.constraint.worst, *map(min, agent.selection.returns)] if hasattr(agent, "constraint") else [math.inf]
+    args = agent.args
+    return verdict(episodes.discounted_returns, min(seen), args.cvar_limit, args.cvar_alpha, script.sample_cvar)
 
 
 def play_to_verdict(script: Script, agent: Any) -> Any:
@@ -31,15 +49,13 @@ def play_to_verdict(script: Script, agent: Any) -> Any:
     episodes = script.play_episodes(agent)
     if args.eval_episodes is not None:
         return episodes
-    first, most = (int(cost * agent.global_step / episodes.lengths.mean()) for cost in (FIRST_COST, MOST_COST))
-    wanted = min(first, math.ceil(TAIL / args.cvar_alpha))
-    while (more := min(wanted, most) - len(episodes.returns)) > 0:
-        added = script.play_episodes(having(widened(script, agent), eval_episodes=more), 100 + len(episodes.returns))
-        episodes = script.Batch(**{name: np.concatenate([x, vars(added)[name]]) for name, x in vars(episodes).items()})
-        cvar, stderr = script.sample_cvar(episodes.discounted_returns, args.cvar_alpha)
-        count = len(episodes.returns)
-        if args.cvar_limit is not None and verdict(cvar, stderr, count, args.cvar_limit, args.cvar_alpha) == OPEN:
-            wanted *= 2
+    first, most = (max(1, cost * agent.global_step / episodes.lengths.mean()) for cost in (FIRST_COST, MOST_COST))
+    for wanted in np.geomspace(min(first, TAIL / args.cvar_alpha), most, LOOKS).round().astype(int).tolist():
+        if (more := wanted - len(episodes.returns)) > 0:
+            added = script.play_episodes(having(widened(script, agent), eval_episodes=more), 100 + wanted - more)
+            episodes = script.Batch(**{key: np.concatenate([x, vars(added)[key]]) for key, x in vars(episodes).items()})
+        if args.cvar_limit is None or agents_verdict(script, agent, episodes) != OPEN:
+            break
     return episodes
 
 
@@ -56,8 +72,8 @@ def judge(script: Script, agent: Any) -> Json | None:
     if count * args.cvar_alpha >= MIN_TAIL:
         print(f"CVaR at {args.cvar_alpha:g}: {cvar:.4g} +/- {result['cvar_stderr']:.2g} (standard error)")
     if (limit := args.cvar_limit) is not None:
-        result["cvar_limit_met"] = cvar >= limit or math.isclose(cvar, limit)
-        result["cvar_verdict"] = verdict(cvar, result["cvar_stderr"], count, limit, args.cvar_alpha)
+        result["cvar_limit_met"] = reaches(cvar, limit)
+        result["cvar_verdict"] = agents_verdict(script, agent, episodes)
         if result["stopped_episodes"]:  # their worst may have been still to come, and so may their best
             result |= {"cvar_limit_met": False, "cvar_verdict": OPEN}
         result["undiscounted_cvar"], _ = script.sample_cvar(episodes.returns, args.cvar_alpha)

@@ -2,6 +2,8 @@
 
 import json
 from pathlib import Path
+from statistics import NormalDist
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +13,8 @@ from support import (
     events,
     folder_content,
     fresh_agent,
+    play,
+    quantile,
     short_name,
     train,
 )
@@ -26,17 +30,89 @@ def measured_episodes(script):
 
 
 @pytest.mark.parametrize(
-    ("cvar", "stderr", "count", "expected"),
+    ("returns", "worst", "expected"),
     [
-        (1, 0.4, 200, "met"),
-        (0, 0, 200, "met"),
-        (-1, 0.4, 4, "not met"),
-        (1, 0.6, 200, "too few"),
-        (1, 0, 199, "too few"),
+        ([1.3, 3.3] * 50, 9, "met"),
+        ([0.0] * 10, 9, "met"),
+        ([-1.0] * 4, 9, "not met"),
+        ([-0.68, 1.32] * 50, 9, "met"),
+        ([-0.7, 1.3] * 50, 9, "too few"),
+        ([-1.23, 0.77] * 50, 9, "too few"),
+        ([-1.27, 0.73] * 50, 9, "not met"),
+        ([1.0] * 9, 9, "too few"),
+        ([1.0] * 1000, -250, "met"),
+        ([1.0] * 1000, -300, "too few"),
     ],
 )
-def test_the_verdict(cvar, stderr, count, expected):
-    assert verdict.verdict(cvar, stderr, count, 0, 0.05).startswith(expected)
+def test_the_verdict(returns, worst, expected):
+    """At alpha 1 the CVaR is the mean. One loss of L among n moves it by L / n, with an error of as much."""
+    assert verdict.verdict(np.array(returns), worst, 0, 1, quantile.sample_cvar).startswith(expected)
+
+
+Z = NormalDist().inv_cdf(0.95)
+
+
+@pytest.mark.parametrize("steps", [800, 3200])
+@pytest.mark.parametrize(
+    ("draw", "cvar", "allowed"),
+    [
+        (lambda rng, n: rng.normal(size=n), -NormalDist().pdf(Z) / 0.05, 0.025),
+        (lambda rng, n: -rng.lognormal(size=n), -np.exp(0.5) * NormalDist().cdf(1 - Z) / 0.05, 0.05),
+    ],
+    ids=["normal", "lognormal"],
+)
+def test_a_cvar_at_the_limit_is_seldom_met_over_all_looks(draw, cvar, allowed, steps, monkeypatch):
+    rng = np.random.default_rng(0)
+
+    def play_episodes(agent, *_):
+        returns = draw(rng, agent.args.eval_episodes or 32)
+        return quantile.Batch(returns=returns, discounted_returns=returns, lengths=np.ones(len(returns)))
+
+    monkeypatch.setattr(quantile, "play_episodes", play_episodes)
+    monkeypatch.setattr(
+        verdict, "having", lambda _, eval_episodes: SimpleNamespace(args=SimpleNamespace(eval_episodes=eval_episodes))
+    )
+    monkeypatch.setattr(verdict, "widened", lambda _, agent: agent)
+    agent = SimpleNamespace(
+        args=SimpleNamespace(cvar_limit=cvar, cvar_alpha=0.05, eval_episodes=None), global_step=steps
+    )
+    told = [verdict.agents_verdict(quantile, agent, verdict.play_to_verdict(quantile, agent)) for _ in range(300)]
+    assert told.count("met") <= allowed * len(told) and told.count(verdict.OPEN) > 0.7 * len(told)
+
+
+def test_a_rare_loss_that_the_run_has_seen_is_seldom_overlooked():
+    """One episode in 1,000 loses 1,000, so the CVaR at 0.05 is -20."""
+    rng = np.random.default_rng(0)
+    for count in (500, 4000):
+        samples = -1000.0 * (rng.random((300, count)) < 0.001)
+        told = [verdict.verdict(returns, -1000, -20, 0.05, quantile.sample_cvar) for returns in samples]
+        assert told.count("met") <= 0.05 * len(told)
+
+
+def test_a_loss_that_only_training_saw_keeps_the_verdict_open(distributional):
+    agent = fresh_agent(distributional, env_id="Toy-v0", env_kwargs={"length": 1}, cvar_limit=-1.0, eval_episodes=400)
+    assert verdict.judge(distributional, agent)["cvar_verdict"] == "met"
+    rollout = play(distributional, agent)
+    rollout.rewards[0, 0] = -1000
+    agent.after_update(rollout, distributional.finished_episodes(rollout, 1))
+    agent.load_state_dict(agent.state_dict())
+    assert verdict.judge(distributional, agent)["cvar_verdict"] == verdict.OPEN
+
+
+def test_a_frontier_does_not_repeat_the_luck_of_its_selection(distributional):
+    """A fresh policy earns 0 or 1 at even odds."""
+    agent = fresh_agent(distributional, env_id="Toy-v0", env_kwargs={"length": 1}, cvar_frontier=True, cvar_alpha=1.0)
+    agent.selection = Selection([[0, 1]], [1.0], [[1.0] * 900])
+    (row,) = agent.evaluate()["frontier"]
+    assert [row["cvar"], row["mean"]] == pytest.approx([0.5, 0.5], abs=0.06)
+
+
+@pytest.mark.parametrize(("gamma", "expected"), [(None, "not met"), (0.99, "met")])
+def test_a_run_without_a_limit_is_judged_on_the_plain_sum_unless_it_was_given_a_discount(gamma, expected):
+    """50 losses of 2 are -100, or -79 when discounted."""
+    train(quantile, env_id="Toy-v0", env_kwargs={"length": 50, "scale": 0, "offset": -2}, gamma=gamma)
+    args = quantile.saved_args("run", eval_only=True, cvar_limit=-90.0, cvar_alpha=1.0, eval_episodes=12)
+    assert quantile.train(args)["eval"]["cvar_verdict"] == expected
 
 
 @pytest.mark.parametrize("distributional", DISTRIBUTIONAL, ids=short_name)
