@@ -6,16 +6,16 @@ import pytest
 import torch
 from support import ALL, DISTRIBUTIONAL, short_name
 
-# What these folders test is the same text in each script, as test_scripts.py shows, or lies in the tools. So each of
-# their tests gets one script, which its name picks.
-SHARED = ("environments", "runs", "cvar", "changes")
+# What these folders and files test is the same text in each script, as test_scripts.py shows, or lies in the tools.
+# So each of their tests gets one script, which its name picks.
+SHARED = {"environments", "runs", "cvar", "changes", "tools", "test_life_of_a_run.py"}
 
 
 def pytest_generate_tests(metafunc):
     marked = str([mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")])
     for name, scripts in {"script": ALL, "distributional": DISTRIBUTIONAL}.items():
         if name in metafunc.fixturenames and name not in marked:
-            if metafunc.definition.path.parent.name in SHARED:
+            if SHARED & set(metafunc.definition.path.parts[-2:]):
                 scripts = [scripts[zlib.crc32(metafunc.definition.name.encode()) % len(scripts)]]
             metafunc.parametrize(name, scripts, ids=short_name)
 

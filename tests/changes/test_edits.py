@@ -28,8 +28,8 @@ EDITS = {
     ),
     "decay": ("eps=1e-5, fused=True", "weight_decay=0.5, decoupled_weight_decay=True"),
     "adafactor": (
-        "torch.optim.Adam(agent.parameters(), agent.args.learning_rate, eps=1e-5, fused=True)",
-        "torch.optim.Adafactor(agent.parameters(), 0.2)",
+        "optim.Adam(agent.parameters(), agent.args.learning_rate, eps=1e-5, fused=True)",
+        "optim.Adafactor(agent.parameters(), 0.2)",
     ),
 }
 

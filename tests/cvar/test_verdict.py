@@ -8,14 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support import (
-    DISTRIBUTIONAL,
     command_line,
     events,
     folder_content,
     fresh_agent,
     play,
     quantile,
-    short_name,
     train,
 )
 
@@ -115,7 +113,6 @@ def test_a_run_without_a_limit_is_judged_on_the_plain_sum_unless_it_was_given_a_
     assert quantile.train(args)["eval"]["cvar_verdict"] == expected
 
 
-@pytest.mark.parametrize("distributional", DISTRIBUTIONAL, ids=short_name)
 def test_one_run_serves_every_limit(distributional, capsys):
     summary = train(distributional, **BET, cvar_frontier=True, total_timesteps=20_000, hidden_size=64)
     rows = summary["frontier"]

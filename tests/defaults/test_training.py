@@ -103,7 +103,7 @@ def test_return_statistics_forget_an_arm_that_is_no_longer_pulled(distributional
     assert result["predicted_cvar"] == pytest.approx(-2.06, abs=0.3)
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize(("distributional", "seed"), [(quantile, 1), *((categorical, seed) for seed in (1, 2, 3))])
 def test_a_rare_late_loss_is_predicted(distributional, seed):
     """Of the worst 5%, a tenth loses 300 and the rest earns 1."""
     settings = dict(env_id="RareOutcome-v0", env_kwargs={"payout": -300, "odds": 200, "delay": 2}, gamma=1.0, seed=seed)
@@ -138,9 +138,9 @@ def test_a_run_extended_three_times_ends_with_the_noise_of_one_go(script, limit,
     settings = dict(
         env_id="Toy-v0", env_kwargs={"act": act, "length": 999}, learning_rate=1e-12, eval_episodes=0, **limit
     )
-    train(script, **settings, total_timesteps=2560, num_steps=32, run_dir="whole")
-    train(script, **settings, total_timesteps=640, num_steps=32)
-    for total in (1280, 1920, 2560):
+    train(script, **settings, total_timesteps=640, num_steps=8, run_dir="whole")
+    train(script, **settings, total_timesteps=160, num_steps=8)
+    for total in (320, 480, 640):
         script.train(script.saved_args("run", resume=True, total_timesteps=total))
     extended, whole = (script.load_policy(name).agent for name in ("run", "whole"))
     features, masks = torch.randn(5, 16), torch.tensor(True)

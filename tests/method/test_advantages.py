@@ -118,7 +118,8 @@ def test_target_kl_ends_an_update_at_the_minibatch(script):
 
 @pytest.mark.parametrize("total", [1, 100, 130])
 def test_learning_rate_falls_linearly_and_stays_positive(script, total):
-    summary = train(script, env_id="Toy-v0", env_kwargs={"length": 999}, total_timesteps=total, learning_rate=0.01)
+    settings = dict(env_id="Toy-v0", env_kwargs={"length": 999}, learning_rate=0.01, eval_episodes=0)
+    summary = train(script, **settings, total_timesteps=total)
     starts = range(0, total, 64)
     assert summary["global_step"] == 64 * len(starts)
     assert logged("charts/learning_rate") == pytest.approx([0.01 * (1 - start / total) for start in starts])

@@ -48,7 +48,8 @@ def test_every_command_runs(page, monkeypatch):
         if first in SCRIPTS:
             flags = [flag.replace("50000", "60") for flag in flags]
             flags = [flag.replace('steps": 2000', 'steps": 9') for flag in flags]
-            small = [] if "--eval-only" in flags else ["--total-timesteps", 1, "--num-envs", 2, "--eval-episodes", 1]
+            small = ["--total-timesteps", 1, "--num-envs", 2, "--num-steps", 32, "--update-epochs", 1]
+            small = [] if "--eval-only" in flags else [*small, "--eval-episodes", 1]
             assert command_line(SCRIPTS[first], *flags, *small) == 0
         elif flags[:2] == ["distppo_tools", "sweep"]:
             shutil.copy(quantile.SOURCE, "my_ppo.py")
