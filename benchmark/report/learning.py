@@ -32,7 +32,7 @@ def headline() -> str:
 
 def basics() -> str:
     cartpole = values("basics", "CartPole-v1", "quantile")
-    rows = [("CartPole", "0.2M", f"{min(cartpole):.0f} to {max(cartpole):.0f} on {len(cartpole)} seeds")]
+    rows = [("CartPole", "0.2M", f"at least {min(cartpole):.0f} on {len(cartpole)} seeds")]
     for env_id, steps in CONTROL.items():
         found = values("basics", env_id, "quantile")
         rows.append((short(env_id), f"{float(steps) / 1e6:g}M", each(found, 2 if abs(mean(found)) < 10 else 0)))
