@@ -68,7 +68,7 @@ class Args:
     env_id: str = "CartPole-v1"  # Gymnasium id; module:Id imports the module first
     seed: int = 1  # of the weights, the actions and the environments
     total_timesteps: float = 200_000  # transitions to train on, rounded up to a whole rollout
-    num_envs: int | None = None  # parallel environments; 32, or 16 for Box actions and for short runs
+    num_envs: int | None = None  # parallel environments; 32, or 16 in a short run
     num_steps: int = 64  # of each environment in a rollout
     num_minibatches: int = 4  # gradient steps in an epoch; with a core, at most one for each sequence
     update_epochs: int | None = None  # passes over each rollout; usually 4
@@ -1074,7 +1074,7 @@ def make_agent(args: Args, env: CheckedEnv) -> Agent:
         return tools("a CVaR limit").cvar_agent(THIS)(args, env)
     box = isinstance(env.action_space, spaces.Box)
     horizon = fit_horizon(env.time_limit) if box and env.time_limit and args.gamma is None else {}
-    num_envs = 16 if box or args.total_timesteps < 3000 * args.num_steps else 32  # fewer make for more updates
+    num_envs = 16 if args.total_timesteps < (6000 if box else 3000) * args.num_steps else 32  # for enough updates
     return Agent(fit(args, num_envs=num_envs, **horizon), env)
 
 

@@ -82,11 +82,12 @@ def test_a_slow_task_is_found_to_be_slow_but_a_cvar_limit_stays_on_policy(limit,
         ({}, 32),
         ({"total_timesteps": 1e5}, 16),
         ({"num_steps": 128}, 16),
-        ({"env_id": "Pendulum-v1", "total_timesteps": 1e6}, 16),
+        ({"env_id": "Pendulum-v1"}, 16),
+        ({"env_id": "Pendulum-v1", "total_timesteps": 1e6}, 32),
         ({"env_id": "Pendulum-v1", "num_envs": 32}, 32),
     ],
 )
-def test_box_actions_and_short_runs_get_fewer_environments(script, settings, expected):
+def test_short_runs_get_fewer_environments(script, settings, expected):
     assert fresh_agent(script, **settings).args.num_envs == expected
 
 
