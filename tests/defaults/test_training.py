@@ -11,7 +11,6 @@ import torch
 import tricky_envs  # noqa: F401
 from support import (
     ALL,
-    DISTRIBUTIONAL,
     FIXTURES,
     TINY,
     categorical,
@@ -131,9 +130,13 @@ def test_a_start_from_another_run_explores_again(script):
 
 
 @pytest.mark.parametrize(
-    ("script", "limit"), [*((x, {}) for x in ALL), *((x, {"cvar_limit": 0.0}) for x in DISTRIBUTIONAL)]
+    ("script", "limit", "act"),  # discrete actions have a schedule only under a limit
+    [
+        *((x, {}, "box") for x in ALL),
+        (quantile, {"cvar_limit": 0.0}, "box"),
+        (categorical, {"cvar_limit": 0.0}, "discrete"),
+    ],
 )
-@pytest.mark.parametrize("act", ["box", "discrete"])
 def test_a_run_extended_three_times_ends_with_the_noise_of_one_go(script, limit, act):
     settings = dict(
         env_id="Toy-v0", env_kwargs={"act": act, "length": 999}, learning_rate=1e-12, eval_episodes=0, **limit
