@@ -14,7 +14,6 @@ Shapes: T steps, N environments, H hidden units, C critics, K atoms, P sampled r
 from __future__ import annotations
 
 import ast
-import copy
 import io
 import json
 import math
@@ -46,6 +45,7 @@ from filelock import FileLock, Timeout
 from gymnasium import Space, spaces
 from numpy import ndarray as Array
 from torch import Tensor, distributions, nn, optim
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint as recompute_in_backward
 from torch.utils.tensorboard import SummaryWriter
 
@@ -258,14 +258,13 @@ def gradient_step(agent: Agent, optimizer: optim.Optimizer, loss: Tensor, log_ra
     """One step with a NaN would spoil every weight, so it is skipped. So is a ratio of 0 or inf that the clip hides."""
     optimizer.zero_grad()
     loss.backward()
-    core = agent.core.parameters() if agent.core else []
-    core_norm = nn.utils.get_total_norm([p.grad for p in core if p.grad is not None])
+    core_norm = math.hypot(*(p.grad.norm() for p in agent.core.parameters() if p.grad is not None)) if agent.core else 0
     trained = [p for group in optimizer.param_groups for p in group["params"]]
     norm = nn.utils.clip_grad_norm_(trained, agent.args.max_grad_norm)
     if not torch.isfinite(loss + norm + log_ratio.sum()):
         return dict(nans=int(log_ratio.isnan().sum()), infs=int(log_ratio.isinf().sum()))
     optimizer.step()
-    return dict(grad_norm=norm.item(), recurrent_grad_norm=core_norm.item(), replay_error=log_ratio.abs().max().item())
+    return dict(grad_norm=norm.item(), recurrent_grad_norm=core_norm, replay_error=log_ratio.abs().max().item())
 
 
 def make_optimizer(agent: Agent) -> optim.Optimizer:
@@ -542,7 +541,7 @@ class Agent(nn.Module):
 
     def after_update(self, rollout: Batch, episodes: Batch) -> Json:
         """Input statistics change only now, so that the update has replayed the same inputs that acting saw."""
-        self.observation_encoder.update(rollout)
+        self.observation_encoder.update(rollout, may_narrow=self.global_step <= self.args.total_timesteps / 5)
         self.reward_stats.update(rollout.rewards[rollout.valid])
         x = torch.from_numpy(rollout.features - rollout.features.mean((0, 1), float))
         inertia = float(F.cosine_similarity(x[1:].flatten(), x[:-1].flatten(), 0).clamp(max=1))  # an autocorrelation
@@ -705,10 +704,11 @@ class RunningStats(nn.Module):
         self.mean: Tensor = nn.Buffer(torch.zeros(shape).double())
         self.variance: Tensor = nn.Buffer(torch.zeros(shape).double())
 
-    def update(self, samples: Array | Tensor, memory: float = math.inf) -> None:
+    def update(self, samples: Array | Tensor, memory: float = math.inf, may_narrow: bool = True) -> None:
         if len(x := torch.as_tensor(samples).to(self.mean)):
             self.count = (self.count + len(x)).clamp(max=memory)
-            share = len(x) / self.count
+            wider = (x - self.mean).square().mean(0) >= self.variance
+            share = (wider | may_narrow) * len(x) / self.count  # narrowing magnifies the states that have become rare
             shift = x.mean(0) - self.mean
             self.mean = self.mean + share * shift
             self.variance = (1 - share) * (self.variance + share * shift**2) + share * x.var(0, correction=0)
@@ -808,12 +808,12 @@ class ObservationEncoder(nn.Module):
         seen = [x(vars(steps)[name].reshape(-1, *x.shape)) for name, x in zip(self.names, self.parts, strict=True)]
         return torch.cat(seen, -1).unflatten(0, steps.context.shape[:-1])
 
-    def update(self, rollout: Batch) -> None:
+    def update(self, rollout: Batch, may_narrow: bool = True) -> None:
         for name, part in zip(self.names, self.parts, strict=True):
             if stats := part.stats:  # one outlier must not flatten an input for good, so it counts as 100 std at most
                 x = torch.as_tensor(vars(rollout)[name][rollout.valid]).reshape(-1, *part.shape).to(stats.mean)
                 reach = 100 * stats.variance.sqrt().where(stats.variance > (1e-12 * stats.mean) ** 2, math.inf)
-                stats.update(x.clamp(stats.mean - reach, stats.mean + reach))
+                stats.update(x.clamp(stats.mean - reach, stats.mean + reach), may_narrow=may_narrow)
 
 
 class PartEncoder(nn.Module):
@@ -1357,7 +1357,7 @@ class Run:
         checkpoint |= dict(counters=self.counters | {"global_step": agent.global_step}, spaces={})
         for key, space in (agent.observation_encoder.spaces | {"action": agent.actions.space}).items():
             checkpoint["spaces"][key] = {name: torch.tensor(x) for name, x in vars(space).items() if name in BOUNDS}
-        return copy.deepcopy(checkpoint)
+        return tree_map_only(Tensor, Tensor.clone, checkpoint)  # as deepcopy does, and many times faster
 
     def save(self) -> None:
         if self.unsaved:

@@ -8,7 +8,7 @@ from support import ALL, DISTRIBUTIONAL, short_name
 
 # What these folders and files test is the same text in each script, as test_scripts.py shows, or lies in the tools.
 # So each of their tests gets one script, which its name picks.
-SHARED = {"environments", "runs", "cvar", "changes", "tools", "test_life_of_a_run.py"}
+SHARED = {"environments", "runs", "cvar", "changes", "tools", "defaults"}
 
 
 def pytest_generate_tests(metafunc):

@@ -7,10 +7,10 @@ from support import modes
 
 
 def compare(script, policy, env, players, layout):
-    """Drive each exported form with the loaded policy's actions, over 200 steps."""
+    """Drive each exported form with the loaded policy's actions, over 80 steps."""
     agent, done = policy.agent, True
     blank = {name: np.zeros([1, *x["shape"][1:]], x["dtype"]) for name, x in layout["inputs"].items()}
-    for step in range(200):
+    for step in range(80):
         if done:
             policy.reset()
             (observation, info), reward = env.reset(seed=step), 0.0

@@ -1,4 +1,4 @@
-"""Inputs that invite a wrong result, with the right one. Each is tried on every script that it concerns."""
+"""Inputs that invite a wrong result, with the right one."""
 
 import json
 import shutil
@@ -11,14 +11,17 @@ import torch
 import tricky_envs  # noqa: F401
 from support import (
     ALL,
+    DISTRIBUTIONAL,
     FIXTURES,
     TINY,
     categorical,
     command_line,
     events,
     make_agent,
+    modes,
     quantile,
     rollouts,
+    short_name,
     tiny_flags,
     train,
     weights,
@@ -27,8 +30,11 @@ from support import (
 from distppo_tools.policy import Distribution
 
 QUICK = dict(core="none", num_envs=64, num_steps=8, num_minibatches=1, update_epochs=4, learning_rate=0.01)
+every_script = pytest.mark.parametrize("script", ALL, ids=short_name)  # where their code differs
+both_critics = pytest.mark.parametrize("distributional", DISTRIBUTIONAL, ids=short_name)
 
 
+@every_script
 def test_at_gamma_1_a_time_limit_is_the_end(script):
     """Working four days and selling on the fifth earns 6."""
     result = train(script, env_id="Shop-v0", gamma=1.0, **QUICK, total_timesteps=20_000, eval_greedy=True)["eval"]
@@ -89,6 +95,21 @@ def test_one_outlier_does_not_flatten_an_input(script):
     assert agent.observation_encoder.parts[0].stats.variance.tolist() == pytest.approx([expected] * 3, rel=0.15)
 
 
+def test_a_settled_input_widens_but_does_not_narrow(script):
+    """In the last four fifths of a run. Of two inputs with a std of 1, one then stands still and one swings by 3."""
+    agent = make_agent(script, env_id="Toy-v0", env_kwargs={"length": 999}, total_timesteps=1000)
+    ((rollout, _),), stats = rollouts(script, agent), agent.observation_encoder.parts[0].stats
+    signs = np.resize([1.0, -1], (16, 4, 1))
+    for step, observation in (200, signs), (201, [0.5, 3, 1] * signs ** [0, 1, 1]):
+        agent.global_step, rollout.observation[:] = step, observation
+        agent.after_update(rollout, None)
+    assert stats.mean.tolist() == [0, 0, 0] and stats.variance.tolist() == [1, 5, 1]
+    agent.global_step = 200
+    agent.after_update(rollout, None)
+    assert stats.mean[0] == pytest.approx(0.5 / 3) and stats.variance[0] < 1
+
+
+@both_critics
 def test_return_statistics_forget_an_arm_that_is_no_longer_pulled(distributional, monkeypatch):
     """N(0, 1) has a CVaR of -2.06 at 0.05. The other arm is forbidden early, as one pull in 20,000 would add -1."""
     policy = distributional.Agent.policy
@@ -110,6 +131,7 @@ def test_a_rare_late_loss_is_predicted(distributional, seed):
     assert train(distributional, **settings, **sizes)["eval"]["predicted_cvar"] == pytest.approx(-29.1, rel=0.15)
 
 
+@every_script
 def test_a_start_from_a_run_with_far_larger_rewards_predicts_the_new_ones(script):
     settings = dict(env_id="Toy-v0", **QUICK, total_timesteps=3000)
     train(script, **settings, env_kwargs={"length": 1, "scale": 1000})
@@ -132,7 +154,7 @@ def test_a_start_from_another_run_explores_again(script):
 @pytest.mark.parametrize(
     ("script", "limit", "act"),  # discrete actions have a schedule only under a limit
     [
-        *((x, {}, "box") for x in ALL),
+        (modes, {}, "box"),
         (quantile, {"cvar_limit": 0.0}, "box"),
         (categorical, {"cvar_limit": 0.0}, "discrete"),
     ],
@@ -209,6 +231,7 @@ def test_the_variance_clip_holds_when_probability_moves_to_far_atoms():
 
 
 @pytest.mark.parametrize("mode", ["mean_only", "mean_and_variance"])
+@both_critics
 def test_a_critic_whose_mean_is_held_does_not_widen_to_reach_its_target(distributional, mode):
     """A bell of std 0.3 is fitted, within one update, to a like one whose mean is 1 higher."""
     critics = distributional.Critics(distributional.Args(clip_range_vf=0.2, vf_clip_mode=mode, vf_clip_std_factor=9.0))
