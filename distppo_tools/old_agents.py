@@ -9,7 +9,7 @@ from gymnasium import spaces
 from numpy import ndarray as Array
 from torch import Tensor, distributions, nn
 
-from .cvar.agent import bumps
+from .cvar.collector import bumps
 from .cvar.constraint import CvarConstraint
 from .interface import Base, Json, extend
 

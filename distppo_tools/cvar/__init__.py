@@ -3,10 +3,13 @@
 CVaR(G) is the highest v - E[(v - G)+] / alpha over thresholds v (Rockafellar and Uryasev 2000). So the best policy
 under any limit maximises E[G - k (v - G)+] for some threshold v and some aversion k: a pair of risk parameters.
 
-    agent.py        each episode draws a pair, which the network sees; the advantages follow that pair
+    collector.py    each episode draws a pair, which the network sees
+    advantages.py   what an action did to the tail under that pair
+    agent.py        follows those advantages, and keeps exploring
     constraint.py   draws the pairs, and steers half of them to the limit
     selection.py    after training, measures many pairs on real episodes
     mixing.py       picks the best mix of two pairs that meets the limit
     verdict.py      judges that mix on fresh episodes
-    run.py          calls the last three at the end of a run
+    budget.py       says before training whether there will be enough episodes
+    run.py          calls the last four, at the start and the end of a run
 """

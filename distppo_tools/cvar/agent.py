@@ -1,8 +1,7 @@
-"""An Agent that maximises G - k (v - G)+ for the risk parameters of each episode, and its Collector."""
+"""An Agent that maximises G - k (v - G)+ for the risk parameters of each episode."""
 
 import math
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,16 @@ from torch import Tensor
 
 from ..interface import Base, Json, Script, extend
 from . import mixing, selection, verdict
+from .advantages import LEAST_SLOPE, LONG_LAMBDA, POLICY_LAMBDA, long_share, surprise_penalty, tail_advantages
+from .collector import CvarCollector
 from .constraint import CvarConstraint
 
 # A tail needs new episodes more than new passes over the old ones, and a precise critic. A limit is on the plain sum.
 DEFAULTS = dict(num_envs=64, update_epochs=2, vf_coef=5.0, gamma=1.0, eval_episodes=None)
-POLICY_LAMBDA = 0.3  # with a longer trace, the noise of rare outcomes would hide the tail's advantage
-CRITIC_LAMBDA = 0.9
-NUM_BUMPS = 25  # a third of a unit apart
-NUM_TICKS = 12  # bumps over the logarithm of the steps left, which reach to 160
+CRITIC_LAMBDA = 0.9  # the critics must see real outcomes far ahead to learn a tail
 NARROWING_SHARE = 0.1  # the last share of a run; earlier, a policy with little noise would stop learning
 ENTROPY_FLOOR = 0.3  # about one action in ten that is not the favourite; also the weight of its bonus
+FLOOR_DECAY = 1.3  # over the run, so that the floor is gone in time for the last quarter
 BARRIER_COEF = 0.01  # an action that is worse by one std of the advantages keeps a probability of this order
 ENTROPY_COEF = 0.02  # beside --ent-coef, since the first cautious policy is seldom the best
 LAST_ACTION_DECAY = 0.2  # of the weights from the last action, in each update; what really helps is learned again
@@ -34,7 +33,7 @@ def cvar_agent(script: Script) -> Any:
 
 class CvarAgent(Base):
     script: Script
-    EXTRA_INPUTS = NUM_TICKS + NUM_BUMPS + 2  # see CvarCollector.context
+    EXTRA_INPUTS = CvarCollector.INPUTS
 
     def __init__(self, args: Any, env: Any) -> None:
         if args.gae_lambda not in (None, CRITIC_LAMBDA):
@@ -55,12 +54,17 @@ class CvarAgent(Base):
         safety, chance_below = tail_advantages(self.script, needed, self.args.gamma**time, predicted, rollout.done)
         aversion = rollout.risk[..., 1]
         # Divide by the objective's expected slope, or very averse episodes would outweigh all others.
-        slope = 1 + aversion * (chance_below[:-1] + self.args.cvar_alpha / 4)
-        return (self.mean_advantages(rollout, last, predicted) + aversion * safety) / slope
-
-    def mean_advantages(self, rollout: Any, last: Any, predicted: tuple[Array, Array]) -> Array:
+        slope = 1 + aversion * (chance_below[:-1] + LEAST_SLOPE * self.args.cvar_alpha)
+        short = (self.mean_advantages(rollout, last, predicted, POLICY_LAMBDA) + aversion * safety) / slope
+        if not (share := long_share(self.constraint.length)):
+            return short
         values = np.vecdot(*predicted)
-        return self.script.gae(rollout.rewards, values, rollout.done, rollout.done, self.args.gamma, POLICY_LAMBDA)
+        surprises = self.script.gae(rollout.rewards, values, rollout.done, rollout.done, self.args.gamma, 0.0)
+        penalty = surprise_penalty(surprises, aversion, self.return_stats.std)
+        return (1 - share) * short + share * (self.mean_advantages(rollout, last, predicted, LONG_LAMBDA) - penalty)
+
+    def mean_advantages(self, rollout: Any, last: Any, predicted: tuple[Array, Array], lam: float) -> Array:
+        return self.script.gae(rollout.rewards, np.vecdot(*predicted), rollout.done, rollout.done, self.args.gamma, lam)
 
     def anneal(self, share: float) -> None:
         """Each random action can land in the tail, so the noise of all kinds of actions falls, but only at the end."""
@@ -80,7 +84,7 @@ class CvarAgent(Base):
         bonus = super().exploration_bonus(outputs, entropy)
         if self.is_box:
             return bonus
-        floor = ENTROPY_FLOOR * max(0, 1 - 1.3 * (1 - self.annealing))  # gone in time for the last quarter
+        floor = ENTROPY_FLOOR * max(0, 1 - FLOOR_DECAY * (1 - self.annealing))
         # Entropy's pull fades as an action dies out, but a log barrier's does not, so a rare state can still learn.
         probs = torch.cat([part.softmax(-1) for part in outputs.split(self.actions.sizes, -1)], -1)
         barrier = probs.clamp(min=1e-30).log().mean(-1)  # flat where masked
@@ -93,6 +97,9 @@ class CvarAgent(Base):
         progress = self.global_step / self.args.total_timesteps
         returns = episodes.discounted_returns
         self.constraint.worst = float(returns.min(initial=self.constraint.worst))
+        if len(returns):
+            self.constraint.length = float(episodes.lengths.mean())
+            self.constraint.budget = self.args.total_timesteps / self.constraint.length
         logs = self.constraint.steer(returns, risk, self.return_stats.std, progress, self.script.sample_cvar)
         self.selection = selection.Selection([[self.constraint.threshold, self.constraint.aversion()]], [1.0])
         logs |= super().after_update(rollout, episodes)
@@ -126,55 +133,3 @@ class CvarAgent(Base):
         settings = {"limit": self.args.cvar_limit, "alpha": self.args.cvar_alpha}
         self.constraint = CvarConstraint(**state["constraint"] | settings)
         self.selection = selection.Selection(**state["selection"])
-
-
-class CvarCollector(Base):
-    """Draws risk parameters for each episode, and shows them to the network. `memory.risk` has rows (v, k, label)."""
-
-    def __init__(self, agent: CvarAgent, count: int, seed: int, evaluating: bool) -> None:
-        super().__init__(agent, count, seed, evaluating)
-        rng = np.random.default_rng([seed + count, 1])  # the seeds below that are the environments'
-        self.draw = partial((agent.selection if evaluating else agent.constraint).draw, rng, count)
-        self.memory.risk = self.draw()
-
-    def restart(self, which: Array) -> None:
-        super().restart(which)
-        self.memory.risk = np.where(which[:, None], self.draw(), self.memory.risk)
-
-    def context(self, step: Any) -> list[Tensor]:
-        """Without a clock, the critics would infer the time from the return so far."""
-        horizon = self.agent.time_limit or math.inf
-        clock = torch.as_tensor(step.time).clamp(max=horizon)  # training never shows a later time
-        discount = self.agent.args.gamma**clock
-        # Steps left, on a log scale: a loss that can be made up with two steps to go may be final with one.
-        countdown = bumps((horizon - clock).clamp(min=1).log2() / 2 - 4, 1)[:, :NUM_TICKS]
-        clocks = torch.stack([discount, clock / horizon], -1)
-        return [*super().context(step), countdown, self.lead(step, discount), clocks]
-
-    def lead(self, step: Any, discount: Tensor) -> Tensor:
-        """How much risk is affordable depends on the lead over v: Pires et al., arxiv.org/abs/2501.13028."""
-        lead = torch.as_tensor(step.discounted_return - step.risk[:, 0]) / discount.clamp(min=1e-9)
-        lead = lead / (self.agent.return_stats.std or math.inf)
-        # Finest where the lead is near zero, and as high as the episode is averse: at k = 0, v does not matter.
-        return bumps((16 * lead).asinh(), 4) * torch.as_tensor(step.risk[:, 1:2]).log1p() / 3
-
-
-def bumps(x: Tensor, blur: float) -> Tensor:
-    """[N] as overlapping bumps from -4 to 4. From one bare number, a network is slow to see where a risk pays."""
-    distances = 3 * x.clamp(-4, 4)[:, None] - torch.arange(-12, NUM_BUMPS - 12)
-    return (distances.square() / -blur).clamp(min=math.log(1e-6)).exp()  # subnormal floats would be slow
-
-
-def tail_advantages(
-    script: Script, needed: Array, discount: Array, predicted: tuple[Array, Array], done: Array
-) -> tuple[Array, Array]:
-    """How much each action lowered the shortfall E[(v - G)+], [T, N], and the predicted chance that G < v.
-
-    `needed` is v less the discounted return so far, and `discount` is gamma^t, both [T + 1, N].
-    """
-    values, probs = predicted
-    gaps = needed[..., None] - discount[..., None] * values  # v - G, for each value that the critic allows
-    final = needed[1:].clip(min=0) * done  # the true shortfall, where an episode ends
-    shortfall = script.gae(final, np.vecdot(gaps.clip(min=0), probs), done, done, 1.0, POLICY_LAMBDA)
-    shortfall = shortfall / discount[:-1].clip(min=0.05)  # like ordinary advantages, seen from their own step
-    return -shortfall, np.vecdot(gaps > 0, probs)

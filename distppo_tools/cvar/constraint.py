@@ -9,6 +9,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from ..interface import Json
+from .advantages import long_share
 from .mixing import MIN_TAIL
 
 MAX_AVERSION = 1000  # the mean then does little but break ties, as in return capping: arxiv.org/abs/2504.20887
@@ -18,6 +19,13 @@ LIMIT_SHARES = (0.5, 0.35, 0.7, 0.1)  # steered; the rest may share its v, or ha
 FRONTIER_SHARES = (0.5, 0, 0, 0.4)  # the steered half pulls to the safe end, and would drown a rarely played bold one
 HEADROOM = 0.7  # the best v lies up to so many std above the limit, and the closer the tighter the limit is
 JITTER = 0.1  # of a drawn v, as a share of its spread, so that the network learns the neighbours too
+NEAREST = 70  # a v near the limit is drawn on a log scale, down to a 70th of HEADROOM
+LOW_SHARE = 0.4  # any other v comes from this lower share of the returns; the bold end of a frontier has k = 0
+AVERSION_JITTER = 0.25  # of the steered log k, for the same reason as JITTER
+RUNGS = 10  # aversions to measure in long episodes; every third comes first, in case few can be afforded
+RENEWALS = 20  # of the recent episodes in a run, at least; with fewer, k could not cross its range in time
+LEAST_SPREAD = 0.01  # of the returns' std, so that a policy whose tail is one sure return can still be steered
+STEEPEST = -3  # slope in v, as one bad rollout can put many episodes below it
 AVERSION_PACE = 0.5  # for each renewal of the recent episodes; faster, k would follow the noise
 THRESHOLD_PACE = 0.2  # likewise for v
 
@@ -35,6 +43,8 @@ class CvarConstraint:
     multiplier: float = 0.0  # the steered k, times alpha
     integral: float = 0.0  # of the PI controller
     spread: float = 0.0  # of the steered episodes' lower tail; 0 until steering starts
+    length: float = 0.0  # of the latest episodes
+    budget: float = math.inf  # episodes in the whole run, at that length
     worst: float = math.inf  # of all returns in training
     returns: list[float] = field(default_factory=list)  # of recent steered episodes
     others: list[float] = field(default_factory=list)  # of the other recent episodes
@@ -45,7 +55,7 @@ class CvarConstraint:
     def find_thresholds(self) -> None:
         """The best v is the alpha-quantile of some policy, and a safer policy's lies higher among today's returns."""
         returns = self.others + self.returns or [0.0]
-        self.thresholds = np.quantile(returns, np.linspace(0, 1, 100) ** 2 * (0.4 + 0.6 * self.alpha))
+        self.thresholds = np.quantile(returns, np.linspace(0, 1, 100) ** 2 * (LOW_SHARE + (1 - LOW_SHARE) * self.alpha))
         self.std = float(np.std(returns))
 
     def aversion(self, factor: float | Array = 1.0) -> Any:
@@ -57,19 +67,23 @@ class CvarConstraint:
         steered, alike, near_limit, neutral = (rng.random(count) < share for share in shares)
         noise = rng.normal(size=(2, count))  # for v and for log k
         v = rng.choice(self.thresholds, count) + JITTER * self.thresholds.std() * noise[0]
-        if self.limit is not None:  # on a log scale, from a hundredth of a std
-            v = np.where(near_limit, self.limit + self.std * HEADROOM / 70 ** rng.random(count), v)
+        if self.limit is not None:
+            v = np.where(near_limit, self.limit + self.std * HEADROOM / NEAREST ** rng.random(count), v)
         k = np.expm1(rng.uniform(0, math.log1p(DRAWN_AVERSION), count)) * ~neutral
         v = np.where(steered | alike, self.threshold + JITTER * self.spread * noise[0], v)
-        return np.column_stack([v, np.where(steered, self.aversion(np.exp(noise[1] / 4)), k), steered])
+        k = np.where(steered, self.aversion(np.exp(AVERSION_JITTER * noise[1])), k)
+        return np.column_stack([v, k, steered])
 
     def candidates(self, rng: np.random.Generator) -> list[list[float]]:
         """The pairs to measure, most needed first: a range of k at the steered and at lower v, k = 0, and others."""
+        if long_share(self.length) > 0.5:  # then v hardly matters, and the noise of training has pushed k too high
+            aversions = np.expm1(np.linspace(math.log1p(max(self.aversion(2), FIRST_AVERSION)), 0, RUNGS)).tolist()
+            return [[self.threshold, aversions[i]] for i in sorted(range(RUNGS), key=lambda i: i % 3)]
         lowest = self.threshold - self.spread if self.limit is None else self.limit
         ladder = [[self.threshold, self.aversion(factor)] for factor in (1, 2, 0.5, 4, 0.25, 16, 0.1)]
         lower = [[lowest + share * (v - lowest), k] for share in (0.1, 0.5) for v, k in ladder[:5]]
         others = [[v, k] for v, k, steered in self.draw(rng, 200).tolist() if k and not steered]
-        pairs = [*ladder[:2], [0.0, 0.0], *lower[:2], *ladder[2:], *lower[2:], *others[:17]]
+        pairs = [*ladder[:2], [0.0, 0.0], *lower[:2], *ladder[2:], *lower[2:], *others]
         return [pair for i, pair in enumerate(pairs) if pair not in pairs[:i]]
 
     def steer(self, returns: Array, risk: Array, return_std: float, progress: float, sample_cvar: Callable) -> Json:
@@ -82,7 +96,9 @@ class CvarConstraint:
         return logs
 
     def recent(self, old: list[float], new: list[float]) -> list[float]:
-        return (old + new)[-max(math.ceil(2 * MIN_TAIL / self.alpha), len(new)) :]
+        """Enough episodes for two full tails; in a run with few, down to half a tail."""
+        count = np.clip(LIMIT_SHARES[0] * self.budget / RENEWALS, MIN_TAIL / 2 / self.alpha, 2 * MIN_TAIL / self.alpha)
+        return (old + new)[-max(math.ceil(count), len(new)) :]
 
     def update(
         self, new: list[float], return_std: float, progress: float, sample_cvar: Callable, below: float | None = None
@@ -97,7 +113,7 @@ class CvarConstraint:
             self.integral = FIRST_AVERSION * self.alpha
 
         # The scale comes from the lower tail: a long upper one would inflate a std, and the multiplier would creep.
-        self.spread = max(float(np.quantile(self.returns, min(1, 2 * self.alpha))) - cvar, 0.01 * return_std)
+        self.spread = max(float(np.quantile(self.returns, min(1, 2 * self.alpha))) - cvar, LEAST_SPREAD * return_std)
         shortfall = self.spread if self.limit is None else self.limit + stderr / 2 - cvar  # selection will need room
         error = shortfall / (abs(shortfall) + self.spread)
         self.integral += AVERSION_PACE * new_share * error * (self.alpha + self.integral)
@@ -122,8 +138,8 @@ class CvarConstraint:
 
     def next_threshold(self, cvar: float, progress: float, below: float, new_share: float, return_std: float) -> float:
         """Follow the Lagrangian's slope in v, k (alpha - below). The quantile would lag, as returns pile up above v."""
-        slope = max(1 - below / self.alpha, -3)  # bounded, as one bad rollout can put many below
-        reach = max(self.threshold - cvar, 0) + 0.02 * return_std  # never 0, or v could not leave a sure return
+        slope = max(1 - below / self.alpha, STEEPEST)
+        reach = max(self.threshold - cvar, 0) + 2 * LEAST_SPREAD * return_std
         # Exploration puts many episodes below any v. If k can rise no more, v must go where a met limit would have it.
         # A v that is too high makes the policy bolder and the gap wider, so the gap is bounded, and ends halfway.
         gap = float(min(np.quantile(self.returns, self.alpha) - cvar, HEADROOM * np.std(self.returns)))

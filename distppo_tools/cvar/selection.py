@@ -14,6 +14,11 @@ from .mixing import MIN_TAIL, SURE, Estimates, best_mix, frontier, frontier_ends
 
 ROUNDS = 6
 COST = 0.5  # the steps of all rounds, as a share of those of training
+TAIL = 500  # episodes in the tail that all rounds should have, to tell ten pairs apart
+MOST_COST = 2.0  # what long episodes may raise the cost to for that
+LIMIT_PAIRS = 18  # at most, for one limit
+FRONTIER_PAIRS = 32  # and for a frontier, which has more ground to cover
+NEIGHBOURS = 6  # new pairs in each early round
 MAX_ROUND = 50_000  # episodes, since the checkpoint keeps every return
 WIDE = 512  # environments of a native vector form, which steps many for the price of a few
 WORLDS = 45  # that Thompson sampling draws
@@ -68,11 +73,12 @@ def measure(script: Script, agent: Any, episodes: int = 0) -> Selection | None:
     agent = widened(script, agent)
 
     def affordable(like: Any) -> int:
-        return min(int(COST * agent.global_step / ROUNDS / like.lengths.mean()), MAX_ROUND)
+        trained = agent.global_step / like.lengths.mean()  # episodes
+        return min(int(np.clip(TAIL / args.cvar_alpha, COST * trained, MOST_COST * trained) / ROUNDS), MAX_ROUND)
 
     count = episodes // ROUNDS or affordable(play(script, agent, agent.selection, 16, 5))
     measurable = max(1, int(2 * count * args.cvar_alpha / MIN_TAIL))
-    pairs = pairs[: min(measurable, 32 if args.cvar_frontier else 18)]
+    pairs = pairs[: min(measurable, FRONTIER_PAIRS if args.cvar_frontier else LIMIT_PAIRS)]
     weights: Array = np.ones(len(pairs))
     returns: dict[int, list[float]] = {}
     for number in range(ROUNDS):
@@ -128,8 +134,8 @@ def loosened(script: Script, found: Selection, limit: float, alpha: float) -> li
 
 
 def neighbours(pairs: list[list[float]], weights: Array, spread: float, rng: np.random.Generator) -> list[list[float]]:
-    """Six random steps from those that may be the best: a policy can turn from bold to idle between two pairs."""
-    starts = [pairs[i] for i in rng.choice(len(weights), 6, p=weights / weights.sum())]
+    """Random steps from those that may be the best: a policy can turn from bold to idle between two pairs."""
+    starts = [pairs[i] for i in rng.choice(len(weights), NEIGHBOURS, p=weights / weights.sum())]
     return [[rng.normal(v, spread / 4), k * rng.lognormal(0, 0.5)] for v, k in starts if k]
 
 

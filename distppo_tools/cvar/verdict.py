@@ -9,8 +9,8 @@ from numpy import ndarray as Array
 
 from ..interface import Json, Script, having
 from .constraint import MAX_AVERSION
-from .mixing import MIN_TAIL
-from .selection import widened
+from .mixing import MIN_TAIL, SURE
+from .selection import Selection, play, widened
 
 TAIL = 1000  # episodes in the tail that a first look has, if it can afford them
 FIRST_COST = 0.25  # the steps of a first look, as a share of those of training
@@ -18,6 +18,7 @@ MOST_COST = 2.0  # and of all looks, while the verdict is open
 LOOKS = 4  # at most, since each is another chance to err
 MARGIN = 2.5  # standard errors, which a normal estimate exceeds with a chance of 2.5% / LOOKS
 SKEW = 5  # over the root of the tail's size, the errors to add for an exponential tail, after Cornish and Fisher
+PROBE = 4000  # episodes at most, for each trial that looks for the cause of a miss
 LOST_LIVES = "a CVaR limit is on whole games, but this task ends an episode with each lost life; turn that off"
 OPEN = "too few episodes to say"
 
@@ -98,14 +99,27 @@ def explain(script: Script, agent: Any, result: Json) -> None:
 def cause(script: Script, agent: Any, count: int) -> str:
     args = agent.args
     if agent.is_box and not args.eval_greedy:
-        calm = script.play_episodes(having(agent, eval_greedy=True, eval_episodes=min(count, 4000)))
+        calm = script.play_episodes(having(agent, eval_greedy=True, eval_episodes=min(count, PROBE)))
         if script.sample_cvar(calm.discounted_returns, args.cvar_alpha)[0] >= args.cvar_limit:
             return "the noise of the actions, without which the limit held. Use --eval-greedy"
+    if not aversion_helps(script, agent, min(count, PROBE)):
+        found = (
+            f"on {min(count, PROBE):,} episodes each, the most averse policy was no safer than one that ignores risk"
+        )
+        return f"aversion changed nothing: {found}. Check that the agent can see the risk and avoid it"
     if agent.selection.returns and agent.estimate(agent.selection.returns).floors.max() >= args.cvar_limit:
         return "the selection measured too few episodes. Repeat it with --eval-only and more --eval-episodes"
     if agent.constraint.aversion() == MAX_AVERSION:
         return "the aversion is at its cap, so the limit may be out of reach. Loosen it, or train longer"
     return "nothing that was measured is safe enough. Train on, with --resume and more --total-timesteps"
+
+
+def aversion_helps(script: Script, agent: Any, count: int) -> bool:
+    """Whether the most averse of the pairs has a clearly higher CVaR than k = 0, both on fresh episodes."""
+    pairs = [max(agent.selection.pairs, key=lambda pair: pair[1], default=[0.0, 0.0]), [0.0, 0.0]]
+    trials = (play(script, widened(script, agent), Selection([pair], [1.0]), count, 4) for pair in pairs)
+    (averse, error), (neutral, its_error) = (script.sample_cvar(x.returns, agent.args.cvar_alpha) for x in trials)
+    return averse - neutral > SURE * math.hypot(error, its_error)
 
 
 def frontier_table(rows: list[dict[str, float]]) -> str:

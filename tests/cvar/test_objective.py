@@ -19,7 +19,7 @@ from support import (
     train,
 )
 
-from distppo_tools.cvar import agent as cvar_agent
+from distppo_tools.cvar import advantages, collector
 from distppo_tools.cvar.selection import Selection
 from distppo_tools.policy import Distribution
 
@@ -56,7 +56,7 @@ def test_tail_advantages_of_a_two_step_episode():
     """Threshold 2, gamma 0.5, rewards 1 and -3; the critic says 0 or 4. The shortfalls are 1, 0.5, and truly 2.5."""
     needed, discount, done = np.array([[2], [1], [2.5]]), np.array([[1], [0.5], [0.25]]), np.array([[False], [True]])
     predicted = np.tile([0.0, 4], (3, 1, 1)), np.full((3, 1, 2), 0.5)
-    safety, chance = cvar_agent.tail_advantages(quantile, needed, discount, predicted, done)
+    safety, chance = advantages.tail_advantages(quantile, needed, discount, predicted, done)
     assert safety.ravel() == pytest.approx([0.5 - 0.3 * 2, -2 / 0.5])
     assert chance.ravel().tolist() == [0.5, 0.5, 1]
 
@@ -69,6 +69,36 @@ def test_each_episodes_advantage_follows_its_own_risk_parameters(distributional)
     last = SimpleNamespace(risk=risk, discounted_return=-np.ones(3), time=np.ones(3))
     found = agent.objective(None, rollout, last, (np.zeros((2, 3, 1)), np.ones((2, 3, 1))))
     assert found[0] == pytest.approx([-1, -9 / 2, -1 / 2])
+
+
+def test_the_penalty_is_a_square_up_to_one_std_and_then_grows_only_with_losses():
+    """With k = 1 and a std of 10, beta is 0.1."""
+    surprises = np.array([-30.0, -2, 0, 2, 10, 1000])
+    penalty = advantages.surprise_penalty(surprises, np.ones(6), 10)
+    assert advantages.surprise_penalty(surprises, np.full(6, 27), 10) == pytest.approx(3 * penalty)
+    assert penalty == pytest.approx([25, 0.2, 0, 0.2, 5, 5])
+    assert not advantages.surprise_penalty(surprises, np.zeros(6), 10).any()
+    assert not advantages.surprise_penalty(surprises, np.ones(6), 0).any()  # before the first reward
+
+
+@pytest.mark.parametrize(("length", "share"), [(0, 0), (64, 0), (128, 0.75)])
+def test_long_episodes_follow_the_surprise_along_a_longer_trace(distributional, length, share):
+    """Rewards of -1 and -2 where 0 was expected, far above v. So the slope is 1 + k / 8, and beta is 1 / 2."""
+    agent = make_agent(distributional, cvar_limit=0.0, cvar_alpha=0.5)
+    fit_returns(agent, 0, 2)
+    agent.constraint.length, risk, time = length, np.tile([-99, 1, 0], (2, 1, 1)), np.array([[0.0], [1]])
+    rollout = SimpleNamespace(risk=risk, discounted_return=-time, time=time, rewards=-1 - time, done=time == 1)
+    last = SimpleNamespace(risk=risk[0], discounted_return=np.array([-3.0]), time=np.array([2.0]))
+    short, long = np.array([-1 - 0.3 * 2, -2]) / (1 + 1 / 8), np.array([-1 - 0.8 * 2 - 1 / 4, -2 - 4 / 4])
+    found = agent.objective(None, rollout, last, (np.zeros((3, 1, 1)), np.ones((3, 1, 1))))
+    assert found.ravel() == pytest.approx((1 - share) * short + share * long)
+
+
+def test_training_measures_the_length_of_its_episodes(distributional):
+    settings = dict(env_id="Toy-v0", env_kwargs={"length": 20}, cvar_limit=0.0, cvar_alpha=1.0, total_timesteps=100)
+    train(distributional, **settings)
+    constraint = distributional.load_policy("run").agent.constraint
+    assert (constraint.length, constraint.budget) == (20, 5)
 
 
 def test_the_limit_acts_on_the_policy_and_not_on_the_critics(distributional):
@@ -100,7 +130,7 @@ def test_the_return_so_far_crosses_rollouts_and_restarts_with_episodes(distribut
 
 
 def test_each_bump_peaks_a_third_of_a_unit_from_the_next():
-    rows = cvar_agent.bumps(torch.tensor([-99, 0, 1 / 3, 4]), 1)
+    rows = collector.bumps(torch.tensor([-99, 0, 1 / 3, 4]), 1)
     assert rows.argmax(1).tolist() == [0, 12, 13, 24]
     assert rows[1, 11:14].tolist() == pytest.approx([np.exp(-1), 1, np.exp(-1)])
 

@@ -96,6 +96,18 @@ def test_the_first_candidates_reach_near_the_limit_and_far_above_the_steered_ave
     assert candidates[:5] == [[10, 4], [10, 8], [0, 0], [1, 4], [1, 8]] and [10, 64] in candidates[:10]
 
 
+@pytest.mark.parametrize(("budget", "kept"), [(1e6, 400), (8000, 200), (100, 100)])
+def test_a_run_with_few_episodes_steers_by_fewer(budget, kept):
+    assert len(CvarConstraint(0.0, 0.05, budget=budget).recent([0.0] * 999, [1.0])) == kept
+
+
+def test_long_episodes_get_a_ladder_of_aversions_whose_first_rungs_span_it():
+    """Twice the steered k is 511, so 1 + k halves from rung to rung."""
+    constraint = CvarConstraint(0.0, 0.1, threshold=7.0, multiplier=25.55, length=200)
+    v, k = np.transpose(constraint.candidates(np.random.default_rng(0)))
+    assert set(v) == {7} and k + 1 == pytest.approx([512, 64, 8, 1, 256, 32, 4, 128, 16, 2])
+
+
 def test_a_limit_before_any_episode_has_ended(distributional):
     summary = train(distributional, env_id="Toy-v0", env_kwargs={"length": 99}, cvar_limit=1.0)
     assert set(logged("train/cvar_multiplier")) == {0} and summary["skipped_minibatches"] == 0

@@ -1,6 +1,7 @@
 """No figure says more than was measured, and a missed limit comes with its cause."""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import NormalDist
 from types import SimpleNamespace
@@ -17,7 +18,8 @@ from support import (
     train,
 )
 
-from distppo_tools.cvar import verdict
+from distppo_tools import hooks
+from distppo_tools.cvar import selection, verdict
 from distppo_tools.cvar.selection import Selection
 
 BET = dict(env_id="OneBet-v0", core="none", cvar_alpha=0.1, gamma=1.0, num_envs=256, num_steps=4, learning_rate=0.01)
@@ -133,8 +135,9 @@ def test_one_run_serves_every_limit(distributional, capsys):
 
 
 def test_a_limit_is_judged_on_fresh_episodes_within_its_share_of_the_cost(distributional, capsys):
-    summary = train(distributional, **BET | {"gamma": 0.9}, cvar_limit=-20.0, total_timesteps=8192, eval_episodes=None)
-    assert len(summary["eval"]["returns"]) == 8192 / 4 and measured_episodes(distributional) == 8192 // 2 // 6 * 6
+    settings = BET | dict(gamma=0.9, cvar_alpha=0.5, total_timesteps=4096, eval_episodes=None)
+    summary = train(distributional, **settings, cvar_limit=-20.0)
+    assert len(summary["eval"]["returns"]) == 4096 / 4 and measured_episodes(distributional) == 4096 // 2 // 6 * 6
     assert summary["eval"]["undiscounted_cvar"] == summary["eval"]["cvar"]
     assert "discounted by 0.9; the undiscounted CVaR is" in capsys.readouterr().out
 
@@ -165,7 +168,25 @@ def test_a_short_run_gives_no_figure_and_says_why(distributional, capsys):
     assert "steering never started, which takes 200 episodes" in err
 
 
-def test_more_episodes_buy_a_finer_selection_which_holds_until_the_run_trains_on(distributional):
+@pytest.mark.parametrize(("steps", "measured"), [(900, 996), (120, 240)])
+def test_a_selection_pays_more_for_a_full_tail_but_at_most_twice_the_training(distributional, steps, measured):
+    agent = fresh_agent(distributional, **BET | {"cvar_alpha": 0.5}, cvar_limit=0.0)
+    agent.global_step = steps
+    assert sum(map(len, selection.measure(distributional, agent).returns)) == measured
+
+
+@pytest.mark.parametrize(("steps", "warns"), [(2000, False), (1999, True)])
+def test_a_budget_that_cannot_decide_the_limit_is_named_before_training(distributional, steps, warns, capsys):
+    """A tail of 100 at 0.5 takes 200 episodes of 10 steps. The time limit of 500 is never reached."""
+    kwargs = {"length": 10, "max_episode_steps": 500}
+    args = distributional.Args(env_id="Toy-v0", env_kwargs=kwargs, cvar_limit=0, cvar_alpha=0.5, total_timesteps=steps)
+    with ExitStack() as cleanup:
+        hooks.extended_run(distributional)(args, cleanup)
+    assert ("give --total-timesteps 2000 or more" in capsys.readouterr().err) == warns
+
+
+def test_more_episodes_buy_a_finer_selection_which_holds_until_the_run_trains_on(distributional, monkeypatch):
+    monkeypatch.setattr(selection, "TAIL", 0)
     train(distributional, **BET, cvar_limit=-4.0, total_timesteps=1024)
     before = Path("run/checkpoint.pt").read_bytes()
     assert command_line(distributional, "--eval-only", "--run-dir", "run", "--eval-episodes", 1200) == 0
@@ -188,9 +209,28 @@ def test_a_task_that_never_ends_gets_no_selection(distributional):
         ("discrete", -9, 1, "nothing that was measured is safe enough"),
     ],
 )
-def test_a_miss_comes_with_its_cause(distributional, act, measured, multiplier, cause, capsys):
+def test_a_miss_comes_with_its_cause(distributional, act, measured, multiplier, cause, capsys, monkeypatch):
+    monkeypatch.setattr(verdict, "aversion_helps", lambda *_: True)
     agent = fresh_agent(distributional, env_id="Toy-v0", env_kwargs={"act": act}, cvar_limit=-0.5, cvar_alpha=0.5)
     agent.selection = Selection([[0, 1]], [1.0], [[measured] * 9])
     agent.constraint.multiplier = multiplier
     verdict.explain(distributional, agent, {"cvar_limit_met": False, "returns": [0] * 8})
     assert f"Cause: {cause}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("careful", [False, True])
+def test_a_miss_says_if_aversion_changed_nothing(distributional, careful, capsys):
+    """The policy always takes the bet, unless it is careful and the episode averse."""
+    agent = fresh_agent(distributional, **BET, cvar_limit=2.0)
+    agent.selection = Selection([[0, 0], [0, 9]], [0.0, 1.0], [[-9.0] * 9] * 2)
+    agent.constraint.multiplier = 1
+
+    class Fixed(agent.Collector):
+        def act(self):
+            step = super().act()
+            step.actions = 1 - careful * (step.risk[:, 1:2] > 0)
+            return step
+
+    agent.Collector = Fixed
+    verdict.explain(distributional, agent, {"cvar_limit_met": False, "returns": [0] * 1000})
+    assert ("Cause: aversion changed nothing" in capsys.readouterr().err) != careful
