@@ -1,6 +1,10 @@
 """Each recipe of the docs, applied as it stands there, and trained."""
 
+import json
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -8,13 +12,16 @@ import pytest
 import torch
 from exports import compare
 from support import (
+    CHILD_ENV,
     ROOT,
     edited,
     gradient,
     logged,
     loss_of,
+    play,
     prepared,
     quantile,
+    tiny_flags,
     train,
 )
 
@@ -103,3 +110,85 @@ def test_a_cost_that_is_separate_from_the_reward():
     result = train(edited(quantile, *edits(0, [page])), **settings, cvar_alpha=0.1, cvar_limit=-6.0)["eval"]
     assert set(result["discounted_returns"]) == {0, -12}
     assert 0.25 < np.mean(np.array(result["returns"]) != 1) < 0.55
+
+
+def test_a_gru_learns_in_windows_that_start_from_their_stored_states(monkeypatch):
+    script, shapes = cook("Truncated backpropagation and another core"), set()
+    loss = script.ppo_loss
+    monkeypatch.setattr(script, "ppo_loss", lambda *x: shapes.add(x[1].valid.shape) or loss(*x))
+    settings = dict(env_id="DelayedCue-v0", env_kwargs={"delay": 1}, num_envs=16, num_steps=32, eval_episodes=64)
+    assert train(script, **settings, total_timesteps=5000, learning_rate=0.02)["eval"]["mean"] > 0.8
+    assert shapes == {(16, 16)} and max(logged("train/replay_error")) < 1e-4
+
+
+def test_an_implicit_quantile_network_learns_levels_that_it_was_never_given():
+    """One N(0, 1) reward. The clip sees no move in the first minibatch, as old and new share their levels."""
+    script = cook("An implicit quantile network")
+    assert loss_of(script, *prepared(script, clip_range_vf=1e-3))[2]["vf_clip_fraction"] == 0
+    settings = dict(env_id="Noise-v0", env_kwargs={"length": 1}, core="none", num_envs=128, num_steps=4)
+    train(script, **settings, num_quantiles=8, clip_range_vf=0.2, total_timesteps=10_000, learning_rate=0.01)
+    (policy := script.load_policy("run")).act(0)
+    policy.agent.critics.even_levels = torch.tensor([0.1587, 0.5, 0.8413])
+    assert np.sort(policy.predict().values) == pytest.approx([-1, 0, 1], abs=0.2)
+
+
+class Throw(gym.Env):
+    """The observation names the right choice, which earns 1. The amount earns itself."""
+
+    observation_space = gym.spaces.Discrete(3)
+    action_space = gym.spaces.Tuple([gym.spaces.Discrete(3), gym.spaces.Box(0, 2, (1,))])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.wanted = self.np_random.integers(3)
+        return self.wanted, {}
+
+    def step(self, action):
+        assert action in self.action_space
+        return 0, (action[0] == self.wanted) + action[1][0], True, False, {}
+
+
+gym.register("Throw-v0", Throw)
+
+
+def test_a_choice_and_an_amount_are_learned_together():
+    script = cook("Discrete and continuous actions together")
+    settings = dict(env_id="Throw-v0", num_envs=16, num_steps=8, total_timesteps=1500, eval_episodes=32)
+    assert train(script, **settings, learning_rate=0.02)["eval"]["mean"] > 2.8
+    assert max(logged("train/replay_error")) < 1e-3
+    policy = script.load_policy("run", greedy=True)
+    assert policy.act(2)[:3].argmax() == 2
+    policy.agent.noise_correlation = 0.9  # which must leave the choice one-hot
+    assert np.isin(play(script, policy.agent).actions[..., :3], [0, 1]).all()
+
+
+WATCH = """
+import json, os, {name} as script
+record = script.Run.record
+def watched(run, episodes, logs):
+    state = [x.tolist() for x in run.agent.state_dict().values()]
+    with open(f"seen{{os.environ['RANK']}}", "a") as file:
+        print(json.dumps([state, logs["train/policy_loss"]]), file=file)
+    record(run, episodes, logs)
+script.Run.record = watched
+script.main()
+"""
+
+
+def test_two_processes_play_their_own_episodes_and_hold_equal_weights_after_each_update():
+    Path("watch.py").write_text(WATCH.format(name=cook("Data-parallel training").__name__))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "watch.py"]
+    flags = [
+        "--env-id",
+        "toy_envs:Toy-v0",
+        "--total-timesteps",
+        "1500",
+        "--learning-rate",
+        "0.01",
+        "--target-kl",
+        "0.01",
+    ]
+    subprocess.run([*torchrun, *tiny_flags(), *flags], env=CHILD_ENV, check=True, timeout=200)
+    first, second = ([json.loads(line) for line in Path(f"seen{rank}").read_text().splitlines()] for rank in "01")
+    assert len(first) > 10 and all(a[0] == b[0] and a[1] != b[1] for a, b in zip(first, second, strict=True))
+    assert json.loads(Path("run/rank0/summary.json").read_text())["eval"]["mean"] >= 4.5
