@@ -1,11 +1,11 @@
-"""Work out the exact frontiers and the best constant actions for the docs: python -m benchmark.optima"""
+"""The exact frontiers, best constant actions and simple rules of the docs: python -m benchmark.optima"""
 
 from itertools import product
 
 import numpy as np
 
 from benchmark.dynamic import Tree
-from benchmark.envs import exact, risky
+from benchmark.envs import exact, long, risky
 from benchmark.envs.batched import Many, Rules
 from benchmark.optimum import best_mean
 from benchmark.results import RESULTS, save
@@ -26,6 +26,16 @@ def best_constant(rules: type[Rules], count: int = 20_000) -> float:
     return float(max(means))
 
 
+def simple_rule(rules: type[long.Long], count: int = 20_000) -> dict[str, float]:
+    alpha, *_ = RISKS[rules.__name__]
+    envs, returns = Many(rules, count, rules.length), np.zeros(count)
+    observations, _ = envs.reset(seed=0)
+    for _ in range(rules.length):
+        observations, rewards, *_ = envs.step(rules().simple_rule(observations))
+        returns += rewards
+    return {"mean": float(returns.mean()), "cvar": sample_cvar(returns, alpha)[0]}
+
+
 def main() -> None:
     frontiers = {"Venture": [(c, best_mean(exact.Venture(), 0.2, c)) for c in np.arange(-4, 6.1, 0.5).tolist()]}
     tasks: list[tuple[risky.Coin, float, list[float]]] = [
@@ -37,7 +47,8 @@ def main() -> None:
         tree = Tree(task)
         frontiers[type(task).__name__] = [(limit, tree.best_mean(alpha, limit)) for limit in limits]
     constants = {rules.__name__: best_constant(rules) for rules in (risky.Newsvendor, risky.Hedge, risky.Portfolio)}
-    save(RESULTS / "optima.json", {"frontiers": frontiers, "constants": constants})
+    simple = {rules.__name__: simple_rule(rules) for rules in (long.Trade, long.Insure, long.Carry)}
+    save(RESULTS / "optima.json", {"frontiers": frontiers, "constants": constants, "rules": simple})
 
 
 if __name__ == "__main__":

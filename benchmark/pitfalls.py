@@ -9,7 +9,6 @@ import tempfile
 from collections import defaultdict
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +16,9 @@ import torch
 import tyro
 from torch import Tensor
 
-from benchmark.results import ROOT, SCRIPTS, add_to_suite, script_hash
+from benchmark.edits import Patch, patched
+from benchmark.results import add_to_suite, script_hash
 
-Patch = tuple[str, str]  # the right text, which occurs once in the script, and what takes its place
 Figures = dict[str, Any]
 
 
@@ -103,27 +102,7 @@ PITFALLS = {
         dict(env_id="benchmark.envs:Endless-v0", gamma=0.9, num_steps=6, num_minibatches=1, total_timesteps=20_000),
         ("predicted mean", "return"),
     ),
-    # No bug, but the price of the twins: the "wrong" form takes their mean instead of the lower one.
-    "twins": Pitfall(
-        "modes",
-        ("        return self(features).amin(-1)", "        return self(features).mean(-1)"),
-        NOISE | dict(total_timesteps=30_000),
-        ("predicted mean", "twin gap, visited states", "twin gap, strange states"),
-    ),
 }
-
-
-def patched(script: str, *patches: Patch) -> Any:
-    path = ROOT / f"{SCRIPTS[script]}.py"
-    source = path.read_text("utf-8")
-    for right, wrong in patches:
-        if source.count(right) != 1:
-            raise ValueError(f"{path.name} no longer has this once: {right}")
-        source = source.replace(right, wrong)
-    module = sys.modules["pitfall"] = ModuleType("pitfall")
-    module.__file__ = str(path)
-    exec(compile(source, path, "exec"), vars(module))
-    return module
 
 
 def cut_share(agent: Any, batch: Any, state: Tensor, ppo_loss: Any) -> float:
@@ -134,16 +113,6 @@ def cut_share(agent: Any, batch: Any, state: Tensor, ppo_loss: Any) -> float:
     for hook in hooks:
         hook.remove()
     return (torch.stack(gradients, 2)[batch.valid] == 0).float().mean().item()
-
-
-@torch.no_grad()
-def twin_gaps(agent: Any, batch: Any) -> Figures:
-    """On some steps of training, and on observations that no episode has."""
-    strange = batch.map(lambda x: x.flatten(0, 1))
-    encoded = torch.randn(len(strange.context), agent.encoder.in_features)
-    x = agent.encoder(encoded).relu()
-    features = {"visited": strange.features, "strange": x + agent.core.step(x, torch.zeros_like(strange.state))[0]}
-    return {f"twin gap, {name} states": agent.critics(x).diff().abs().mean().item() for name, x in features.items()}
 
 
 def measure(pitfall: Pitfall, wrong: bool, seed: int, **changes: Any) -> Figures:
@@ -175,9 +144,6 @@ def measure(pitfall: Pitfall, wrong: bool, seed: int, **changes: Any) -> Figures
         if all(weight.isfinite().all() for weight in seen["last"][0].parameters()):
             figures |= {"return": result["mean"], "predicted mean": result["predicted_mean"]}
             figures["predicted std"] = result.get("predicted_std")
-    if "twin gap, visited states" in figures:
-        torch.manual_seed(seed)
-        figures |= twin_gaps(*seen["last"])
     figures["minibatches with a NaN"] = int((~np.isfinite(seen["losses"])).sum())
     figures |= {place: float(np.mean(seen[place])) for place in (CUT_FIRST, CUT_LAST) if seen[place]}
     return {name: figures[name] for name in pitfall.shown}

@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 import tyro
 
+from benchmark.edits import EDITS, patched
 from benchmark.measure import load_script
 from benchmark.results import RESULTS, ROOT, add_to_suite, script_hash
 from benchmark.suites import SUITES, Job
+from benchmark.values import value_errors
 from distppo_tools import jobs, sweep
 from distppo_tools.interface import having
 from distppo_tools.plots import thinned
@@ -51,6 +53,9 @@ def keep_result(job: Job, run_dir: Path, suite: Path) -> None:
     summary = read_summary(run_dir)
     result: dict[str, Any] = {"name": job.file_name, "command": job.command, "script_hash": script_hash(job.script)}
     result |= condense(summary, run_dir)
+    if job.case.startswith("exact values"):
+        script = patched(*EDITS[job.edit]) if job.edit else load_script(job.script)
+        result |= value_errors(script.load_policy(run_dir))
     if job.limits:
         result["limits"] = {
             f"{limit:g}": judge(load_script(job.script), run_dir, limit, summary) for limit in job.limits
@@ -75,7 +80,7 @@ def run_suite(suite: list[Job], options: Options) -> list[Job]:
     todo = {}
     for job in (job for job in suite if not job.is_current(folder)):
         python, script, *flags = shlex.split(job.command)
-        words = [python, str(ROOT / script), *flags]
+        words = [python, script if job.edit else str(ROOT / script), *flags]
         todo[jobs.Job(words, folder / sweep.folder_name(words, job.file_name, job.seed))] = job
     print(f"{len(suite) - len(todo)} of {len(suite)} runs have a current result", flush=True)
     failed = []

@@ -1,42 +1,22 @@
-"""Time and peak memory as the rollout, the mode and the core change: python -m benchmark.scaling
+"""Peak memory against the rollout's length, with and without gradient checkpointing: python -m benchmark.scaling
 
 Each measurement has a fresh process. Memory is read from /proc, so this needs Linux.
 """
 
 import multiprocessing
 import re
+import time
 from pathlib import Path
-from statistics import median
 from typing import Any
 from unittest import mock
 
 import tyro
 
 from benchmark.measure import load_script, origin, train_quietly
-from benchmark.results import RESULTS, SCRIPTS, add_to_suite
+from benchmark.results import RESULTS, SCRIPTS, save
 
-Case = tuple[str, int, dict[str, Any]]  # script, rollouts, settings
-CUE = dict(env_id="benchmark.envs:DelayedCue-v0")
-LONG = dict(num_envs=4, num_steps=4096, hidden_size=256, num_minibatches=1, update_epochs=1)
-CASES: dict[str, dict[str, Case]] = {
-    "envs": {
-        f"{name} {count}": (name, max(1, 160 // count), dict(num_envs=count, num_steps=128, clip_range_vf=0.2))
-        for name in SCRIPTS
-        for count in (16, 160, 1600)
-    },
-    "steps": {str(count): ("modes", 2560 // count, dict(num_envs=16, num_steps=count)) for count in (128, 1280)},
-    "modes": {
-        f"{core} {mode}": ("modes", 5, dict(core=core, recurrent_mode=mode, **CUE))
-        for core in ("lstm", "gru", "ssm", "lru", "none")
-        for mode in ("cached", "truncated", "full")
-    },
-    "checkpointing": {
-        f"{core} {on}": ("modes", 1, dict(core=core, gradient_checkpointing=on, **LONG))
-        for core in ("lstm", "gru", "ssm")
-        for on in (False, True)
-    },
-    "duration": {f"{name} {count}": (name, count, {}) for name in SCRIPTS for count in (5, 50)},
-}
+LENGTHS = (256, 1024, 4096)
+SETTINGS = dict(num_envs=4, hidden_size=256, num_minibatches=1, update_epochs=1, total_timesteps=1)
 
 
 def megabytes(field: str) -> float:
@@ -44,54 +24,39 @@ def megabytes(field: str) -> float:
     return int(kilobytes) / 1024
 
 
-def measure(name: str, rollouts: int, settings: dict[str, Any]) -> dict[str, float]:
-    """Microseconds a step, the run's peak memory above a warmed-up process, and the first update's above its start."""
-    script = load_script(name)
-    train_quietly(name, **settings | dict(num_envs=2, num_steps=4, total_timesteps=1))
-    update, baseline, update_peaks = script.update, megabytes("VmRSS"), []
+def measure(length: int, checkpointing: bool) -> dict[str, float]:
+    """The peak of a run of one update above a warmed-up process, and the seconds of that update."""
+    script = load_script("modes")
+    settings = SETTINGS | {"gradient_checkpointing": checkpointing}
+    train_quietly("modes", num_steps=4, **settings)
+    update, found = script.update, {"length": length, "checkpointing": checkpointing}
 
-    def watched_update(*args: Any) -> Any:
-        before = megabytes("VmRSS")
-        records = update(*args)
-        update_peaks.append(megabytes("VmHWM") - before)
-        return records
+    def timed_update(*args: Any) -> Any:
+        start = time.perf_counter()
+        logs = update(*args)
+        found["seconds"] = time.perf_counter() - start  # type: ignore
+        return logs
 
-    args = script.Args(**settings)
-    steps = int((rollouts - 0.5) * args.num_envs * args.num_steps)
-    with mock.patch.object(script, "update", watched_update):
-        summary = train_quietly(name, total_timesteps=steps, **settings)
-    return {
-        "microseconds": 1e6 * summary["train_seconds"] / summary["global_step"],
-        "peak": megabytes("VmHWM") - baseline,
-        "update peak": update_peaks[0],
-    }
+    baseline = megabytes("VmRSS")
+    with mock.patch.object(script, "update", timed_update):
+        train_quietly("modes", num_steps=length, **settings)
+    return found | {"megabytes": megabytes("VmHWM") - baseline}
 
 
-def fresh_processes() -> Any:
-    """A pool that gives each task a new process, with everything imported."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([*SCRIPTS.values(), "torch._dynamo"])
-    return context.Pool(1, maxtasksperchild=1)
-
-
-def main(repeats: int = 3, only: str = "", results: Path = RESULTS) -> None:
-    """Measure every group of cases.
+def main(repeats: int = 3, results: Path = RESULTS) -> None:
+    """Measure the modes script's LSTM at each length.
 
     Args:
-        repeats: measurements of each case, in turns; the median is kept
-        only: just the groups whose name contains this text
-        results: where scaling.jsonl goes
+        repeats: measurements of each case, in turns
+        results: where scaling.json goes
     """
-    with fresh_processes() as pool:
-        for group in filter(lambda group: only in group, CASES):
-            rounds = [
-                {label: pool.apply(measure, case) for label, case in CASES[group].items()} for _ in range(repeats)
-            ]
-            rows = {
-                label: {key: median(r[label][key] for r in rounds) for key in row} for label, row in rounds[0].items()
-            }
-            print(group, rows, flush=True)
-            add_to_suite(results / "scaling.jsonl", {"name": group} | origin() | {"repeats": repeats, "rows": rows})
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([SCRIPTS["modes"], "torch._dynamo"])
+    cases = [(length, on) for _ in range(repeats) for length in LENGTHS for on in (False, True)]
+    with context.Pool(1, maxtasksperchild=1) as pool:
+        runs = [pool.apply(measure, case) for case in cases]
+    save(results / "scaling.json", origin() | {"runs": runs})
+    print(*runs, sep="\n")
 
 
 if __name__ == "__main__":

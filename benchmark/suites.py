@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmark import study
 from benchmark.results import RESULTS, SCRIPTS, read_suite, script_hash
 
 
@@ -16,10 +17,12 @@ class Job(NamedTuple):
     flags: str
     seed: int
     limits: tuple[float, ...] = ()  # each is picked after training, and judged on 20,000 fresh episodes
+    edit: str = ""  # of the script, from benchmark.edits
 
     @property
     def command(self) -> str:
-        return " ".join(f"python {SCRIPTS[self.script]}.py {self.flags} --seed {self.seed}".split())
+        program = f"-m benchmark.edits {self.edit}" if self.edit else f"{SCRIPTS[self.script]}.py"
+        return " ".join(f"python {program} {self.flags} --seed {self.seed}".split())
 
     @property
     def file_name(self) -> str:
@@ -84,7 +87,6 @@ def basics() -> list[Job]:
 CORES = ("lstm", "gru", "ssm")
 RECALL = "--gae-lambda 0.8 --num-envs 16 --num-steps 256 --eval-episodes 200"
 EVERY_CORE = "--gae-lambda 0.8 --num-steps 128 --update-epochs 2 --eval-episodes 100"
-BLIND_CARTPOLE = "PositionOnlyCartPoleEasy"
 EASY = [
     *("Autoencode", "Battleship", "Concentration", "CountRecall", "HigherLower", "MineSweeper", "MultiarmedBandit"),
     *("RepeatFirst", "RepeatPrevious", "PositionOnlyCartPole", "VelocityOnlyCartpole", "NoisyPositionOnlyCartPole"),
@@ -98,20 +100,6 @@ def popgym() -> list[Job]:
         for task, core in product(EASY, (*CORES, "lru", "attention"))
     }
     return jobs(cases, MODES, seeds=1)
-
-
-FIRST_SIGN = {
-    "cached": f"{ours('FirstSign')} --recurrent-mode cached",
-    "truncated, 4 steps": f"{ours('FirstSign')} --recurrent-mode truncated --bptt-steps 4",
-    "full": ours("FirstSign"),
-    "cached, without the noise": f"{ours('FirstSign', noise=0)} --recurrent-mode cached",
-}
-
-
-def memory() -> list[Job]:
-    """A task that separates the modes."""
-    common = "--gae-lambda 0.8 --total-timesteps 1e5 --eval-episodes 1000"
-    return jobs({case: f"{flags} {common}" for case, flags in FIRST_SIGN.items()}, MODES, seeds=5)
 
 
 # For each task: its flags, its steps and its seeds.
@@ -148,68 +136,73 @@ RISKS: dict[str, tuple[float, str, tuple[float, ...]]] = {
     "Hedge": (0.05, "4e5", (-1,)),
     "Portfolio": (0.05, "4e5", (-3,)),
     "Forecast": (0.1, "4e5", (-1,)),
+    "Trade": (0.05, "1e6", (-500,)),
+    "Insure": (0.05, "6e5", (-10,)),
+    "Carry": (0.05, "6e5", (-10,)),
 }
 
 
 def cvar() -> list[Job]:
     """No flags but the task's. A case is a task, then its limit or `frontier`."""
-    frontier = f"{ours('Venture')} --gamma 1 --cvar-alpha 0.2 --total-timesteps 2e6 --cvar-frontier"
+    frontier = f"{ours('Venture')} --cvar-alpha 0.2 --total-timesteps 2e6 --cvar-frontier"
     suite = [job._replace(limits=LIMITS) for job in jobs({"Venture frontier": frontier}, DISTRIBUTIONAL)]
     for name, (alpha, steps, limits) in RISKS.items():
-        task = f"{CLIFF if name == 'CliffWalking' else ours(name)} --gamma 1 --cvar-alpha {alpha}"
+        task = f"{CLIFF if name == 'CliffWalking' else ours(name)} --cvar-alpha {alpha}"
         for limit in limits:
             case = {f"{name} {limit}": f"{task} --total-timesteps {steps} --cvar-limit {limit}"}
             suite += [job._replace(limits=(limit,)) for job in jobs(case, DISTRIBUTIONAL)]
     return [job for job in suite if job.script == "quantile" or job.seed == 1]
 
 
-ABLATION_TASKS = {
-    "Acrobot": "--env-id Acrobot-v1 --core none --total-timesteps 1e5",
-    "slippery CliffWalking": f"{CLIFF} --core none --total-timesteps 1e5",
-    BLIND_CARTPOLE: f"--env-id popgym:popgym-{BLIND_CARTPOLE}-v0 --total-timesteps 6e4",
-}
-VARIANTS = {
-    "single": "--no-twin-critics",
-    "single, clipped": "--no-twin-critics --clip-range-vf 0.2",
-    "twin": "--twin-critics",
-    "twin, clipped": MAIN,
-}
+def arms(tasks: dict[str, str], variants: dict[str, study.Arm], seeds: int = study.SEEDS) -> list[Job]:
+    """Part of the study. A case is a task, a colon and an arm."""
+    return [
+        Job(f"{task}: {name}", arm.script, f"{flags} {arm.flags}", seed, edit=arm.edit)
+        for seed in range(1, seeds + 1)
+        for task, flags in tasks.items()
+        for name, arm in variants.items()
+    ]
 
 
-def ablations() -> list[Job]:
-    pairs = product(ABLATION_TASKS.items(), VARIANTS.items())
-    return jobs({f"{task} {name}": f"{flags} {more}" for (task, flags), (name, more) in pairs}, ("quantile",), seeds=10)
+def mechanisms() -> list[Job]:
+    """Each on the ground where it should win."""
+    noisy = {f"noise {x}": f"{study.noisy_cartpole(x)} {study.SMALL}" for x in study.NOISES}
+    return [
+        *arms({"overfitting": study.OVERFITTING}, study.CLIPPING),
+        *arms({"exact values": f"{study.TASKS['FrozenLake'].flags} {study.SMALL}"}, study.TWINS),
+        *arms(noisy, study.DISTRIBUTIONS),
+        *arms({"rare loss": f"{study.RARE} {study.SMALL}"}, study.LOSSES),
+    ]
 
 
 MUJOCO = ("HalfCheetah", "Hopper", "Walker2d")
+TESTS = "--eval-every 5e4 --eval-episodes 10 --eval-greedy"  # as Tianshou's; they leave training as it is
 GAMES = ("Breakout", "Asterix", "SpaceInvaders")
-MINATAR = "--core none --total-timesteps 2e6 --hidden-size 128 --ent-coef 0.01 --gae-lambda 0.9 --eval-episodes 100"
-MINIGRID = (
-    "--env-id minigrid:MiniGrid-MemoryS9-v0 --env-wrappers benchmark.envs.wrappers:minigrid_memory "
-    """--env-kwargs '{"agent_view_size": 3}' """
-    "--gamma 0.995 --gae-lambda 0.9 --ent-coef 0.06 --learning-rate 2e-3 --eval-episodes 200"
-)
+
+
+def mujoco() -> list[Job]:
+    suite = jobs({x: f"--env-id {x}-v5 --total-timesteps 1e6" for x in MUJOCO}, ("quantile",))
+    return [job._replace(flags=f"{job.flags} {TESTS if job.seed > 1 else '--eval-episodes 1'}") for job in suite]
 
 
 def pixels() -> list[Job]:
-    """Images, wrappers and masks."""
-    games = {game: f"--env-id benchmark.envs.grids:MinAtar/{game}-v1 {MINATAR}" for game in GAMES}
-    budgets = {"lstm": "2e6", "none": "4e5"}
-    grids = {f"MiniGrid {core}": f"{MINIGRID} --core {core} --total-timesteps {n}" for core, n in budgets.items()}
+    """Images and masks."""
     taxi = "--env-id Taxi-v4 --core none --total-timesteps 4e5 --learning-rate 3e-3 --gae-lambda 0.9"
     masks = {"Taxi": taxi, "Taxi unmasked": f"{taxi} --no-action-masks"}
-    quantile = ("quantile",)
-    brief = {f"{game}, default flags": f"--env-id benchmark.envs.grids:MinAtar/{game}-v1" for game in GAMES}
-    return jobs(games, quantile, seeds=2) + jobs(grids, quantile, seeds=1) + jobs(masks | brief, quantile, seeds=2)
+    games = {f"{game}, default flags": f"--env-id benchmark.envs.grids:MinAtar/{game}-v1" for game in GAMES}
+    return jobs(masks | games, ("quantile",), seeds=2)
 
 
 SUITES: dict[str, list[Job]] = {
     "basics": basics(),
-    "memory": memory(),
     "popgym": popgym(),
     "attention": attention(),
     "cvar": cvar(),
     "pixels": pixels(),
-    "ablations": ablations(),
-    "mujoco": jobs({x: f"--env-id {x}-v5 --total-timesteps 1e6 --eval-episodes 1" for x in MUJOCO}, ("quantile",)),
+    "critics": arms({name: f"{task.flags} {study.SMALL}" for name, task in study.TASKS.items()}, study.CRITICS),
+    "mechanisms": mechanisms(),
+    "modes": arms(
+        {name: f"{x} {study.RECALL}" for name, x in study.MEMORY_TASKS.items()}, study.MODES, study.MODE_SEEDS
+    ),
+    "mujoco": mujoco(),
 }

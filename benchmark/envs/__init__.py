@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from benchmark.envs import batched, exact, memory, risky, variants
+from benchmark.envs import batched, exact, long, memory, risky, variants
 
 
 def register(name: str, entry_point: Any, **options: Any) -> None:
@@ -28,6 +28,9 @@ for module, names in {
         register(name, f"{module.__name__}:{name}")
 
 register("SparsePendulum", variants.SparsePendulum, max_episode_steps=200)
+register(
+    "NoisyCartPole", variants.NoisyCartPole, vector_entry_point=variants.NoisyCartPoleVector, max_episode_steps=500
+)
 register("CartPoleCents", variants.ScaledReward, kwargs={"scale": 100})
 
 for gamble in (exact.OneBet, exact.Venture, exact.HiddenLuck, exact.RareOutcome):
@@ -36,7 +39,7 @@ for gamble in (exact.OneBet, exact.Venture, exact.HiddenLuck, exact.RareOutcome)
 
 for rules in (
     *(risky.FaintEdge, risky.Betting, risky.Newsvendor, risky.Machine, risky.Hedge),
-    *(risky.Portfolio, risky.Forecast, memory.FirstSign),
+    *(risky.Portfolio, risky.Forecast, long.Trade, long.Insure, long.Carry, memory.FirstSign),
 ):
     one, many = partial(batched.One, rules), partial(batched.Many, rules)
     register(rules.__name__, one, vector_entry_point=many, max_episode_steps=rules.length)

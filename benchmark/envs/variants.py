@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.classic_control import PendulumEnv
+from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
 
 
 def CartPoleNoVel() -> gym.Env:
@@ -32,3 +33,25 @@ class SparsePendulum(PendulumEnv):
     def step(self, u: Any) -> tuple[Any, float, bool, bool, dict]:
         observation, *_ = super().step(u)
         return observation, float(observation[0] > np.cos(np.pi / 6)), False, False, {}
+
+
+class NoisyCartPole(CartPoleEnv):
+    """Normal noise of this std is added to each reward."""
+
+    def __init__(self, noise: float = 5.0) -> None:
+        super().__init__()
+        self.noise = noise
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        observation, reward, *rest = super().step(action)
+        return observation, reward + self.noise * self.np_random.normal(), *rest
+
+
+class NoisyCartPoleVector(CartPoleVectorEnv):
+    def __init__(self, num_envs: int, max_episode_steps: int, noise: float = 5.0) -> None:
+        super().__init__(num_envs, max_episode_steps)
+        self.noise = noise
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        observations, rewards, *rest = super().step(action)  # a reset step earns 0, and any other 1
+        return observations, rewards * self.np_random.normal(1, self.noise, self.num_envs), *rest
