@@ -5,11 +5,11 @@ from pathlib import Path
 
 import tyro
 
-from benchmark.report import learning, memory, pitfalls, plots, risk, timing
+from benchmark.report import ablations, learning, memory, pitfalls, plots, risk, timing
 from benchmark.results import ROOT
 
 BLOCK = re.compile(r"(<!-- report: (\w+)\.([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
-MODULES = {module.__name__.split(".")[-1]: module for module in (learning, memory, pitfalls, risk, timing)}
+MODULES = {module.__name__.split(".")[-1]: module for module in (ablations, learning, memory, pitfalls, risk, timing)}
 
 
 def content(module: str, call: str) -> str:
@@ -22,15 +22,12 @@ def fill(page: str) -> str:
     return BLOCK.sub(lambda block: f"{block[1]}{content(block[2], block[3])}\n{block[4]}", page)
 
 
-def main(root: Path = ROOT, table: str | None = None) -> None:
+def main(root: Path = ROOT) -> None:
     """Rebuild the tables and plots.
 
     Args:
         root: the folder that holds README.md and docs/
-        table: only print this one, such as learning.ablations, from the results of its suite
     """
-    if table:
-        return print(content(*table.split(".")))
     for path in [root / "README.md", *sorted(root.glob("docs/*.md"))]:
         path.write_text(fill(path.read_text(encoding="utf-8")), encoding="utf-8")
     plots.draw_all(root / "docs" / "plots")

@@ -1,9 +1,7 @@
 """Tables of what the modes and cores remember."""
 
-from statistics import median
-
 from benchmark.report.markdown import commands, each, table, values
-from benchmark.suites import CORES, EASY, FIRST_SIGN, LOOKUPS
+from benchmark.suites import CORES, EASY, LOOKUPS
 
 # The best of thirteen models after 15M steps, in Morad et al. 2023.
 PAPER = {
@@ -18,20 +16,6 @@ PAPER = {
     "RepeatPreviousEasy": 1,
     "RepeatPreviousMedium": 0.79,
 }
-
-
-def modes() -> str:
-    rows = [
-        (
-            case,
-            each(values("memory", case, "modes"), 2),
-            f"{median(values('memory', case, 'modes', 'train_seconds')):.0f}",
-        )
-        for case in FIRST_SIGN
-    ]
-    return (
-        table(["mode", "return, five seeds", "seconds"], rows) + "\n\n" + commands("memory", "cached", script="modes")
-    )
 
 
 def attention() -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmark.report import study_plots
 from benchmark.report.learning import short
 from benchmark.report.risk import judged, measured
 from benchmark.results import load
@@ -44,7 +45,7 @@ def frontier() -> Figure:
 
 
 def update() -> Figure:
-    """The picture of the walkthrough."""
+    """The picture of docs/quantile.md."""
     figure = Figure((10, 2.9), layout="constrained")
     axes = figure.add_subplot(xlim=(0, 10), ylim=(0, 3))
     axes.set_axis_off()
@@ -67,5 +68,5 @@ def update() -> Figure:
 
 def draw_all(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for draw in (race, frontier, update):
-        draw().savefig(folder / f"{draw.__name__}.png", dpi=110, metadata={"Software": None})
+    for name, figure in ({draw.__name__: draw() for draw in (race, frontier, update)} | study_plots.figures()).items():
+        figure.savefig(folder / f"{name}.png", dpi=90, metadata={"Software": None})

@@ -26,22 +26,27 @@ def holds(run: dict[str, Any], limit: float) -> bool:
 
 def yardstick(task: str, limit: float) -> str:
     optima = load("optima.json")
+    if task in optima["rules"]:
+        return "CVaR {cvar:.3g}, mean {mean:.4g}".format(**optima["rules"][task])
     if task in optima["frontiers"]:
         return f"{dict(optima['frontiers'][task])[limit]:.3g}"
     return f"({optima['constants'][task]:.3g})" if task in optima["constants"] else ""
 
 
-def limits() -> str:
+def limits(kind: str) -> str:
+    """Of the `long` tasks, which have a simple rule, or of the `short` ones."""
     rows = []
     for case, task, limit in measured():
+        if (task in load("optima.json")["rules"]) != (kind == "long"):
+            continue
         runs = judged(case, limit)
         marks = ["" if holds(run, limit) else "\\*" for run in runs]
         cvars = (f"{run['cvar']:z.{0 if limit < -99 else 1}f}{mark}" for run, mark in zip(runs, marks, strict=True))
-        means = ", ".join(f"{run['mean']:.3g}" for run in runs)
+        means = ", ".join(f"{run['mean']:.{4 if run['mean'] > 999 else 3}g}" for run in runs)
         name = case if "frontier" in case else task
         steps = 2e6 if "frontier" in case else float(RISKS[task][1])
         rows.append((f"{name}, {steps / 1e6:g}M", limit, ", ".join(cvars), means, yardstick(task, limit)))
-    return table(["task, steps", "limit", "CVaR", "mean", "best mean"], rows)
+    return table(["task, steps", "limit", "CVaR", "mean", "simple rule" if kind == "long" else "best mean"], rows)
 
 
 def headline() -> str:
@@ -49,7 +54,7 @@ def headline() -> str:
     tasks = len({task for _, task, _ in measured()})
     return (
         f"- With no flags but the task's, a CVaR limit holds within two standard errors in {sum(held)} of {len(held)} "
-        f"cases on {tasks} short tasks, each judged on 20,000 further episodes."
+        f"cases on {tasks} tasks, each judged on 20,000 further episodes."
     )
 
 

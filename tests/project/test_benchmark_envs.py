@@ -57,3 +57,19 @@ def test_the_vector_form_of_a_gamble_pays_the_same_and_resets_on_the_next_step(a
     assert np.mean(observations, 1).tolist() == [1, 2, 0] * 2
     assert np.mean(terminated, 1).tolist() == [0, 1, 0] * 2 and not np.any(truncated)
     assert np.mean(rewards, 1) == pytest.approx([*means, 0] * 2, abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("name", "action", "state", "mean", "std"),
+    [
+        ("Trade-v0", [1.0], [2, 0, 0.6], 24 - 2, 80),
+        ("Trade-v0", [-0.5], [2, 1, -0.5], -12, 125),
+        ("Insure-v0", 2, [0.4], 1 - 0.6, 30 * np.sqrt(0.02 * 0.98)),
+        ("Carry-v0", [1.0], [0.5, 9], 0.3 - 0.15, np.sqrt(1 + 225 * 0.01 * 0.99)),
+    ],
+)
+def test_a_day_of_a_long_task_pays_as_stated(name, action, state, mean, std):
+    count, rules = 400_000, gym.make(name).unwrapped.rules
+    rows = np.zeros(count), np.array([state]).repeat(count, 0), np.array([action]).repeat(count, 0)
+    rewards = rules.move(*rows, np.random.default_rng(0))[1]
+    assert rewards.mean() == pytest.approx(mean, rel=0.05) and rewards.std() == pytest.approx(std, rel=0.1)

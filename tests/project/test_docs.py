@@ -19,7 +19,7 @@ from benchmark import run
 from benchmark.report import __main__ as report
 from distppo_tools import __main__ as tools
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = {f"{script.__name__}.py": script for script in ALL}
 
 
@@ -93,12 +93,13 @@ def test_the_report_rebuilds_every_table_and_plot(tmp_path):
     assert drawn == {plot.name for plot in ROOT.glob("docs/plots/*")}
 
 
-def test_the_reference_names_exactly_the_flags_and_all_the_tags():
+def test_the_reference_names_exactly_the_flags_and_the_manual_all_the_tags():
     reference = (ROOT / "docs/reference.md").read_text()
     flags = {script.flag(field.name) for script in ALL for field in dataclasses.fields(script.Args)}
     assert set(re.findall(r"`(--[\w-]+)`", reference.split("| group |")[1].split("\n\n")[0])) == flags
+    manual = "".join(page.read_text() for page in PAGES)
     sources = "".join(Path(script.__file__).read_text() for script in ALL)
-    assert all(f"`{tag}`" in reference for tag in re.findall(r'"((?:charts|train|warn|error|returns)/\w+)"', sources))
+    assert all(f"`{tag}`" in manual for tag in re.findall(r'"((?:charts|train|warn|error|returns)/\w+)"', sources))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -33,9 +33,8 @@ EXPORTS = {
     "lstm nested box limit": (quantile, dict(env_kwargs={"observe": "nested", "act": "wide"}, **FRONTIER)),
     "none image": (categorical, dict(env_id="Corner-v0", env_kwargs={"beside": True}, core="none")),
     "gru mask": (modes, dict(env_id="Masked-v0", env_kwargs={"act": "multi_discrete"}, core="gru")),
-    "ssm raw": (modes, dict(core="ssm", normalize_observations=False, twin_critics=False)),
-    "lru reward": (modes, dict(env_kwargs={"observe": "multi_discrete"}, core="lru", observe_reward=True)),
-    "attention": (modes, dict(core="attention")),
+    "lru and ssm, reward": (modes, dict(env_kwargs={"observe": "multi_discrete"}, core="lru", observe_reward=True)),
+    "attention raw": (modes, dict(core="attention", normalize_observations=False, twin_critics=False)),
 }
 
 
