@@ -27,6 +27,7 @@ class Script(Protocol):
     BoxActions: Any
     CheckedEnv: Any
     Run: Any
+    RunningStats: Any
     SettingError: type[Exception]
     TrainingError: type[Exception]
 

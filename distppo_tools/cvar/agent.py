@@ -31,6 +31,18 @@ def cvar_agent(script: Script) -> Any:
     return extend(script.Agent, CvarAgent, script=script)
 
 
+class SteadyStats(Base):
+    """The network sees its lead in units of the returns' std. If that followed the policy, so would every input.
+
+    Only long episodes let it forget, as the lead hardly matters there and their penalty needs the present std.
+    """
+
+    forgets = False
+
+    def update(self, samples: Array, memory: float = math.inf) -> None:
+        super().update(samples, memory if self.forgets else math.inf)
+
+
 class CvarAgent(Base):
     script: Script
     EXTRA_INPUTS = CvarCollector.INPUTS
@@ -42,6 +54,7 @@ class CvarAgent(Base):
         super().__init__(self.script.fit(args, **DEFAULTS), env)
         self.Collector: Any = extend(self.Collector, CvarCollector)
         self.constraint = CvarConstraint(args.cvar_limit, args.cvar_alpha)
+        self.return_stats = extend(self.script.RunningStats, SteadyStats)().to(self.device)
         self.selection = selection.Selection()
         self.noise_offset = 0.0
         self.is_box = isinstance(self.actions, self.script.BoxActions)
@@ -99,6 +112,7 @@ class CvarAgent(Base):
         self.constraint.worst = float(returns.min(initial=self.constraint.worst))
         if len(returns):
             self.constraint.length = float(episodes.lengths.mean())
+            self.return_stats.forgets = long_share(self.constraint.length) > 0.5
             self.constraint.budget = self.args.total_timesteps / self.constraint.length
         logs = self.constraint.steer(returns, risk, self.return_stats.std, progress, self.script.sample_cvar)
         self.selection = selection.Selection([[self.constraint.threshold, self.constraint.aversion()]], [1.0])

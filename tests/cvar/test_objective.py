@@ -101,6 +101,16 @@ def test_training_measures_the_length_of_its_episodes(distributional):
     assert (constraint.length, constraint.budget) == (20, 5)
 
 
+@pytest.mark.parametrize(("length", "mean"), [(5, 1), (100, 4)])
+def test_the_unit_of_the_lead_forgets_only_in_long_episodes(distributional, length, mean):
+    agent = make_agent(distributional, env_id="Toy-v0", env_kwargs={"length": length}, cvar_limit=0.0, num_steps=101)
+    rollout = play(distributional, agent)
+    agent.after_update(rollout, distributional.finished_episodes(rollout, 1))
+    for x in (0.0, 0.0, 0.0, 4.0):
+        agent.return_stats.update(np.array([x]), memory=1)
+    assert agent.return_stats.mean == mean
+
+
 def test_the_limit_acts_on_the_policy_and_not_on_the_critics(distributional):
     results = []
     for aversion in (0.0, 30.0):

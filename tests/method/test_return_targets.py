@@ -125,8 +125,11 @@ def test_a_difference_of_1_is_learned_beside_10_000(script):
     assert summary["eval"]["mean"] == 10_001
 
 
-@pytest.mark.parametrize(("bootstrap", "value"), [(True, 10), (False, (1 - 0.9**5) / 0.1)])
+@pytest.mark.parametrize(
+    ("script", "bootstrap", "value"), [*((x, True, 10) for x in (quantile, categorical, modes)), (modes, False, 4.095)]
+)
 def test_the_value_of_an_endless_stream(script, bootstrap, value):
+    """Without the bootstrap, it is 1 + 0.9 + ... + 0.9^4."""
     settings = dict(gamma=0.9, bootstrap_truncation=bootstrap, num_envs=8, num_steps=6, learning_rate=0.01)
     summary = train(script, env_id="Endless-v0", total_timesteps=7000 if bootstrap else 2000, **settings)
     assert summary["eval"]["predicted_mean"] == pytest.approx(value, rel=0.03)

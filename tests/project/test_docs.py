@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 from support import (
     ALL,
     ROOT,
@@ -81,11 +82,12 @@ def test_the_readme_quotes_the_script():
     assert all(line.strip() in quantile.SOURCE.read_text() for line in quoted.splitlines())
 
 
-def test_the_report_rebuilds_every_table_and_plot(tmp_path):
+def test_the_report_rebuilds_every_table_and_plot(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "docs", tmp_path / "docs", ignore=shutil.ignore_patterns("plots"))
     copies = {page: tmp_path / page.relative_to(ROOT) for page in PAGES}
     for page, copy in copies.items():
         copy.write_text(report.BLOCK.sub(r"\1\4", page.read_text()))
+    monkeypatch.setattr(Figure, "savefig", lambda _, path, **__: path.touch())  # which would take most of the time
     report.main(tmp_path)
     for page, copy in copies.items():
         assert copy.read_text() == page.read_text(), "run python -m benchmark.report"

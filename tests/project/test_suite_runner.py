@@ -43,8 +43,8 @@ def test_the_hash_follows_the_code_and_not_its_wording():
 def test_every_job_has_its_own_file_and_valid_flags(suite):
     jobs = SUITES[suite]
     assert len({job.file_name for job in jobs}) == len(jobs)
-    for job in (job for job in jobs if job.seed == 1):
-        assert tyro.cli(load_script(job.script).Args, args=shlex.split(job.command)[2:]).seed == 1
+    for job in [job for job in jobs if job.seed == 1]:
+        assert tyro.cli(load_script(job.script).Args, args=shlex.split(job.flags)).seed == 1
 
 
 @pytest.mark.parametrize("flags", ["nope", "basics --only nothing", "basics --workers 0"])

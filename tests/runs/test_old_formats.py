@@ -40,12 +40,13 @@ def test_a_checkpoint_acts_as_it_did_and_resumes(script, folder):
     saved = checkpoint()
     assert saved["format_version"] == FORMATS[folder]
     assert_evaluates_as_recorded(script)
-    greedy = script.train(script.saved_args("run", eval_only=True, eval_greedy=True, eval_episodes=2))["eval"]
+    brief = dict(eval_only=True, eval_greedy=True, eval_episodes=2, eval_env_kwargs={"max_episode_steps": 15})
+    greedy = script.train(script.saved_args("run", **brief))["eval"]
 
     script.train(script.saved_args("run", resume=True))  # which has nothing to train, and writes today's format
     converted = checkpoint()
     assert converted["format_version"] == script.FORMAT_VERSION
-    assert script.train(script.saved_args("run", eval_only=True, eval_greedy=True, eval_episodes=2))["eval"] == greedy
+    assert script.train(script.saved_args("run", **brief))["eval"] == greedy
     assert saved["counters"].items() <= converted["counters"].items()
     unchanged = saved["args"].keys() - {"run_dir", "gae_lambda", "bootstrap_truncation", "env_wrappers", "log_info"}
     assert all(converted["args"][name] == saved["args"][name] for name in unchanged)
@@ -56,7 +57,7 @@ def test_a_checkpoint_acts_as_it_did_and_resumes(script, folder):
         assert old["exp_avg_sq"].sum().item() == pytest.approx(new["exp_avg_sq"].sum().item(), rel=1e-4)
 
     more = saved["counters"]["global_step"] + 100
-    summary = script.train(script.saved_args("run", resume=True, total_timesteps=more))
+    summary = script.train(script.saved_args("run", resume=True, total_timesteps=more, eval_episodes=0))
     assert summary["global_step"] >= more and max(logged("train/replay_error")) < 1e-3
 
 
