@@ -2,7 +2,7 @@
 
 The shortfall (v - G)+ is exact, but in a long episode one action hardly moves it, and its advantage is mostly noise.
 The return's variance is the sum of the steps' squared surprises, so a penalty on those teaches caution at every step.
-That is only a proxy for the tail, and cannot learn to be bold when ahead. So it takes over as episodes get longer.
+That is only a proxy for the tail, and cannot learn to be bold when ahead. So only long episodes use it.
 """
 
 import math
@@ -15,7 +15,6 @@ from ..interface import Script
 POLICY_LAMBDA = 0.3  # with a longer trace, the noise of rare outcomes would hide the tail's advantage
 LEAST_SLOPE = 0.25  # times alpha, added to the predicted chance of a shortfall: a critic cannot see the farthest tail
 LEAST_DISCOUNT = 0.05  # so that a late step's advantage is magnified 20 times at most
-SHORT_EPISODE = 64  # steps, up to which the shortfall alone teaches caution
 LONG_LAMBDA = 0.8  # beside a weak signal the critic's errors are large, and a longer trace cancels them
 
 
@@ -32,11 +31,6 @@ def tail_advantages(
     shortfall = script.gae(final, np.vecdot(gaps.clip(min=0), probs), done, done, 1.0, POLICY_LAMBDA)
     shortfall = shortfall / discount[:-1].clip(min=LEAST_DISCOUNT)  # like ordinary advantages, seen from their own step
     return -shortfall, np.vecdot(gaps > 0, probs)
-
-
-def long_share(episode_length: float) -> float:
-    """The weight of the surprise: 0 up to SHORT_EPISODE, 0.6 at 100 steps and 0.9 at 200."""
-    return 1 - (SHORT_EPISODE / max(episode_length, SHORT_EPISODE)) ** 2
 
 
 def surprise_penalty(surprises: Array, aversion: Array, return_std: float) -> Array:

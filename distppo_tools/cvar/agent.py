@@ -1,4 +1,4 @@
-"""An Agent that maximises G - k (v - G)+ for the risk parameters of each episode."""
+"""An Agent that maximises the return less a penalty, under the risk parameters of each episode."""
 
 import math
 from dataclasses import asdict, replace
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..interface import Base, Json, Script, extend
 from . import mixing, selection, verdict
-from .advantages import LEAST_SLOPE, LONG_LAMBDA, POLICY_LAMBDA, long_share, surprise_penalty, tail_advantages
+from .advantages import LEAST_SLOPE, LONG_LAMBDA, POLICY_LAMBDA, surprise_penalty, tail_advantages
 from .collector import CvarCollector
 from .constraint import CvarConstraint
 
@@ -32,15 +32,10 @@ def cvar_agent(script: Script) -> Any:
 
 
 class SteadyStats(Base):
-    """The network sees its lead in units of the returns' std. If that followed the policy, so would every input.
-
-    Only long episodes let it forget, as the lead hardly matters there and their penalty needs the present std.
-    """
-
-    forgets = False
+    """The network sees its lead in units of the returns' std. If that followed the policy, so would every input."""
 
     def update(self, samples: Array, memory: float = math.inf) -> None:
-        super().update(samples, memory if self.forgets else math.inf)
+        super().update(samples)
 
 
 class CvarAgent(Base):
@@ -60,21 +55,19 @@ class CvarAgent(Base):
         self.is_box = isinstance(self.actions, self.script.BoxActions)
 
     def objective(self, advantages: Array, rollout: Any, last: Any, predicted: tuple[Array, Array]) -> Array:
-        """The advantages of G - k (v - G)+. Only the policy is penalised: the critics still learn the true return."""
+        """The advantages of the return less its penalty. Only the policy pays: the critics learn the true return."""
+        aversion = rollout.risk[..., 1]
+        if self.constraint.long:
+            surprises = self.mean_advantages(rollout, last, predicted, 0.0)
+            penalty = surprise_penalty(surprises, aversion, self.return_stats.std)
+            return self.mean_advantages(rollout, last, predicted, LONG_LAMBDA) - penalty
         names = ("risk", "discounted_return", "time")
         risk, so_far, time = (np.concatenate([vars(rollout)[name], vars(last)[name][None]]) for name in names)
         needed = risk[..., 0] - so_far  # to reach v
         safety, chance_below = tail_advantages(self.script, needed, self.args.gamma**time, predicted, rollout.done)
-        aversion = rollout.risk[..., 1]
         # Divide by the objective's expected slope, or very averse episodes would outweigh all others.
         slope = 1 + aversion * (chance_below[:-1] + LEAST_SLOPE * self.args.cvar_alpha)
-        short = (self.mean_advantages(rollout, last, predicted, POLICY_LAMBDA) + aversion * safety) / slope
-        if not (share := long_share(self.constraint.length)):
-            return short
-        values = np.vecdot(*predicted)
-        surprises = self.script.gae(rollout.rewards, values, rollout.done, rollout.done, self.args.gamma, 0.0)
-        penalty = surprise_penalty(surprises, aversion, self.return_stats.std)
-        return (1 - share) * short + share * (self.mean_advantages(rollout, last, predicted, LONG_LAMBDA) - penalty)
+        return (self.mean_advantages(rollout, last, predicted, POLICY_LAMBDA) + aversion * safety) / slope
 
     def mean_advantages(self, rollout: Any, last: Any, predicted: tuple[Array, Array], lam: float) -> Array:
         return self.script.gae(rollout.rewards, np.vecdot(*predicted), rollout.done, rollout.done, self.args.gamma, lam)
@@ -83,6 +76,12 @@ class CvarAgent(Base):
         """Each random action can land in the tail, so the noise of all kinds of actions falls, but only at the end."""
         self.annealing = share
         self.noise_offset = self.actions.noise_offset = -self.script.NARROWING * max(0, 1 - share / NARROWING_SHARE)
+        if self.is_box:
+            # In long episodes the penalty would shrink the noise at once, and the rewards' own noise would then hide
+            # what an action does. So it is not learned there, and falls twice as far at the end.
+            held = self.constraint.long and self.args.anneal_lr
+            self.actions.log_std.requires_grad_(not held)
+            self.actions.noise_offset *= 1 + held
         # A short trace would mistake the critics' errors about the last action for advantages, and lock a habit in.
         # So its weights decay before each rollout, though no faster than they can be learned.
         pace = share * min(1, self.args.learning_rate / self.script.Args.learning_rate)
@@ -110,10 +109,7 @@ class CvarAgent(Base):
         progress = self.global_step / self.args.total_timesteps
         returns = episodes.discounted_returns
         self.constraint.worst = float(returns.min(initial=self.constraint.worst))
-        if len(returns):
-            self.constraint.length = float(episodes.lengths.mean())
-            self.return_stats.forgets = long_share(self.constraint.length) > 0.5
-            self.constraint.budget = self.args.total_timesteps / self.constraint.length
+        self.constraint.track_lengths(episodes.lengths, self.args.total_timesteps, progress)
         logs = self.constraint.steer(returns, risk, self.return_stats.std, progress, self.script.sample_cvar)
         self.selection = selection.Selection([[self.constraint.threshold, self.constraint.aversion()]], [1.0])
         logs |= super().after_update(rollout, episodes)

@@ -38,6 +38,7 @@ class CvarCollector(Base):
         discount = self.agent.args.gamma**clock
         # Steps left, on a log scale: a loss that can be made up with two steps to go may be final with one.
         countdown = bumps((horizon - clock).clamp(min=1).log2() / 2 - 4, 1)[:, :NUM_TICKS]
+        countdown *= not self.agent.constraint.long  # an input that does not matter only adds noise to the policy
         clocks = torch.stack([discount, clock / horizon], -1)
         return [*super().context(step), countdown, self.lead(step, discount), clocks]
 
@@ -45,6 +46,7 @@ class CvarCollector(Base):
         """How much risk is affordable depends on the lead over v: Pires et al., arxiv.org/abs/2501.13028."""
         lead = torch.as_tensor(step.discounted_return - step.risk[:, 0]) / discount.clamp(min=1e-9)
         lead = lead / (self.agent.return_stats.std or math.inf)
+        lead *= not self.agent.constraint.long  # which leaves one bump, whose height shows k
         # Finest where the lead is near zero, and as high as the episode is averse: at k = 0, v does not matter.
         return bumps((LEAD_ZOOM * lead).asinh(), 4) * torch.as_tensor(step.risk[:, 1:2]).log1p() / 3
 

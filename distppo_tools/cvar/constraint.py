@@ -9,7 +9,6 @@ import numpy as np
 from numpy import ndarray as Array
 
 from ..interface import Json
-from .advantages import long_share
 from .mixing import MIN_TAIL
 
 MAX_AVERSION = 1000  # the mean then does little but break ties, as in return capping: arxiv.org/abs/2504.20887
@@ -22,6 +21,8 @@ JITTER = 0.1  # of a drawn v, as a share of its spread, so that the network lear
 NEAREST = 70  # a v near the limit is drawn on a log scale, down to a 70th of HEADROOM
 LOW_SHARE = 0.4  # any other v comes from this lower share of the returns; the bold end of a frontier has k = 0
 AVERSION_JITTER = 0.25  # of the steered log k, for the same reason as JITTER
+LONG_EPISODE = 80  # steps, beyond which one action moves the shortfall too little to learn from
+LENGTH_MEMORY = 64  # episodes, so that a few which end early do not change the method
 RUNGS = 10  # aversions to measure in long episodes; every third comes first, in case few can be afforded
 RENEWALS = 20  # of the recent episodes in a run, at least; with fewer, k could not cross its range in time
 LEAST_SPREAD = 0.01  # of the returns' std, so that a policy whose tail is one sure return can still be steered
@@ -43,7 +44,7 @@ class CvarConstraint:
     multiplier: float = 0.0  # the steered k, times alpha
     integral: float = 0.0  # of the PI controller
     spread: float = 0.0  # of the steered episodes' lower tail; 0 until steering starts
-    length: float = 0.0  # of the latest episodes
+    length: float = 0.0  # the mean of recent episodes
     budget: float = math.inf  # episodes in the whole run, at that length
     worst: float = math.inf  # of all returns in training
     returns: list[float] = field(default_factory=list)  # of recent steered episodes
@@ -51,6 +52,18 @@ class CvarConstraint:
 
     def __post_init__(self) -> None:
         self.find_thresholds()
+
+    @property
+    def long(self) -> bool:
+        """Whether the surprise teaches caution, in place of the shortfall. Then only k matters, and v does not."""
+        return self.length > LONG_EPISODE
+
+    def track_lengths(self, lengths: Array, total_steps: float, progress: float) -> None:
+        """Skill can make episodes longer or shorter. A new method needs time, so only the run's first half counts."""
+        if len(lengths) and progress < 0.5:
+            share = len(lengths) / (len(lengths) + LENGTH_MEMORY) if self.length else 1
+            self.length += share * (float(lengths.mean()) - self.length)
+            self.budget = total_steps / self.length
 
     def find_thresholds(self) -> None:
         """The best v is the alpha-quantile of some policy, and a safer policy's lies higher among today's returns."""
@@ -76,8 +89,8 @@ class CvarConstraint:
 
     def candidates(self, rng: np.random.Generator) -> list[list[float]]:
         """The pairs to measure, most needed first: a range of k at the steered and at lower v, k = 0, and others."""
-        if long_share(self.length) > 0.5:  # then v hardly matters, and the noise of training has pushed k too high
-            aversions = np.expm1(np.linspace(math.log1p(max(self.aversion(2), FIRST_AVERSION)), 0, RUNGS)).tolist()
+        if self.long:  # the whole range of k, since the actions' noise in training has pushed the steered one too high
+            aversions = np.expm1(np.linspace(math.log1p(MAX_AVERSION), 0, RUNGS)).tolist()
             return [[self.threshold, aversions[i]] for i in sorted(range(RUNGS), key=lambda i: i % 3)]
         lowest = self.threshold - self.spread if self.limit is None else self.limit
         ladder = [[self.threshold, self.aversion(factor)] for factor in (1, 2, 0.5, 4, 0.25, 16, 0.1)]

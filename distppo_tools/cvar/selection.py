@@ -89,7 +89,8 @@ def measure(script: Script, agent: Any, episodes: int = 0) -> Selection | None:
         found = Selection([pairs[label] for label in returns], returns=list(returns.values()))
         doubt = (ROUNDS - 1 - number) / ROUNDS
         weights = np.bincount(list(returns), promise(agent.estimate(found.returns), args, rng, doubt), len(pairs))
-        if number < ROUNDS / 2 and args.cvar_limit is not None:
+        # Long episodes have only k to choose, and their candidates cover it.
+        if number < ROUNDS / 2 and args.cvar_limit is not None and not agent.constraint.long:
             new = loosened(script, found, args.cvar_limit, args.cvar_alpha) if number == 0 else []
             new += neighbours(pairs, weights, agent.constraint.spread, rng)
             pairs += new[: measurable // 8]  # so that each has a tail

@@ -81,8 +81,8 @@ def test_the_penalty_is_a_square_up_to_one_std_and_then_grows_only_with_losses()
     assert not advantages.surprise_penalty(surprises, np.ones(6), 0).any()  # before the first reward
 
 
-@pytest.mark.parametrize(("length", "share"), [(0, 0), (64, 0), (128, 0.75)])
-def test_long_episodes_follow_the_surprise_along_a_longer_trace(distributional, length, share):
+@pytest.mark.parametrize("length", [0, 80, 81])
+def test_long_episodes_follow_the_surprise_along_a_longer_trace(distributional, length):
     """Rewards of -1 and -2 where 0 was expected, far above v. So the slope is 1 + k / 8, and beta is 1 / 2."""
     agent = make_agent(distributional, cvar_limit=0.0, cvar_alpha=0.5)
     fit_returns(agent, 0, 2)
@@ -91,24 +91,47 @@ def test_long_episodes_follow_the_surprise_along_a_longer_trace(distributional, 
     last = SimpleNamespace(risk=risk[0], discounted_return=np.array([-3.0]), time=np.array([2.0]))
     short, long = np.array([-1 - 0.3 * 2, -2]) / (1 + 1 / 8), np.array([-1 - 0.8 * 2 - 1 / 4, -2 - 4 / 4])
     found = agent.objective(None, rollout, last, (np.zeros((3, 1, 1)), np.ones((3, 1, 1))))
-    assert found.ravel() == pytest.approx((1 - share) * short + share * long)
+    assert found.ravel() == pytest.approx(long if length > 80 else short)
 
 
 def test_training_measures_the_length_of_its_episodes(distributional):
-    settings = dict(env_id="Toy-v0", env_kwargs={"length": 20}, cvar_limit=0.0, cvar_alpha=1.0, total_timesteps=100)
+    settings = dict(env_id="Toy-v0", env_kwargs={"length": 20}, cvar_limit=0.0, cvar_alpha=1.0, total_timesteps=200)
     train(distributional, **settings)
     constraint = distributional.load_policy("run").agent.constraint
-    assert (constraint.length, constraint.budget) == (20, 5)
+    assert (constraint.length, constraint.budget) == (20, 10)
 
 
-@pytest.mark.parametrize(("length", "mean"), [(5, 1), (100, 4)])
-def test_the_unit_of_the_lead_forgets_only_in_long_episodes(distributional, length, mean):
-    agent = make_agent(distributional, env_id="Toy-v0", env_kwargs={"length": length}, cvar_limit=0.0, num_steps=101)
-    rollout = play(distributional, agent)
-    agent.after_update(rollout, distributional.finished_episodes(rollout, 1))
+def test_the_unit_of_the_lead_does_not_forget(distributional):
+    agent = make_agent(distributional, cvar_limit=0.0)
     for x in (0.0, 0.0, 0.0, 4.0):
         agent.return_stats.update(np.array([x]), memory=1)
-    assert agent.return_stats.mean == mean
+    assert agent.return_stats.mean == 1
+
+
+@pytest.mark.parametrize(("length", "long"), [(80, False), (81, True)])
+def test_in_long_episodes_the_network_sees_the_aversion_but_no_threshold(distributional, length, long):
+    agent = make_agent(distributional, env_id="Venture-v0", cvar_limit=0.0)
+    fit_returns(agent, 0, 2)
+    agent.constraint.length = length
+    collector = agent.Collector(agent, 3, 0, evaluating=False)
+    collector.memory.risk = np.array([[0.0, 9, 0], [1, 9, 0], [0, 99, 0]])
+    _, countdown, (first, other_v, other_k), _ = collector.context(collector.memory)
+    assert torch.equal(first, other_v) == long and countdown.any() != long
+    assert torch.allclose(other_k, 2 * first)  # log 100 is twice log 10
+
+
+@pytest.mark.parametrize(("length", "held"), [(80, False), (81, True)])
+def test_in_long_episodes_the_action_noise_is_not_learned_and_ends_lower(distributional, length, held):
+    agent = make_agent(distributional, env_id="Toy-v0", env_kwargs={"act": "box"}, cvar_limit=0.0)
+    agent.constraint.length = length
+    agent.anneal(0.5)
+    ((rollout, last),) = rollouts(distributional, agent)
+    batch, _ = distributional.make_batch(agent, rollout, last)
+    before = agent.actions.log_std.clone()
+    distributional.update(agent, distributional.make_optimizer(agent), batch)
+    assert torch.equal(agent.actions.log_std, before) == held and agent.actions.noise_offset == 0
+    agent.anneal(0)
+    assert agent.actions.noise_offset == (-3 if held else -1.5)
 
 
 def test_the_limit_acts_on_the_policy_and_not_on_the_critics(distributional):

@@ -70,7 +70,7 @@ def test_a_frontier_has_no_row_from_few_episodes_and_no_near_duplicate():
     assert frontier(estimate(returns[:, :99], 0.1), 0.1) == []
 
 
-def measured(monkeypatch, outcome, pairs, episodes=6000, **settings):
+def measured(monkeypatch, outcome, pairs, episodes=6000, length=1, **settings):
     """A selection at alpha 0.1, where outcome(v, k, rng) stands for an episode's return."""
     rng = np.random.default_rng(0)
 
@@ -81,6 +81,7 @@ def measured(monkeypatch, outcome, pairs, episodes=6000, **settings):
     monkeypatch.setattr(selection, "play", play)
     agent = make_agent(quantile, cvar_alpha=0.1, **settings)
     agent.constraint.candidates = lambda rng: pairs
+    agent.constraint.length = length
     agent.selection = selection.measure(quantile, agent, episodes)
     agent.select()
     return agent.selection
@@ -111,15 +112,15 @@ def test_neighbours_scatter_around_the_averse_pairs_that_have_weight():
     assert [v.mean(), v.std(), np.median(k), np.log(k).std()] == pytest.approx([5, 2, 20, 0.5], rel=0.06)
 
 
-@pytest.mark.parametrize(("episodes", "affords"), [(24_000, True), (600, False)])
-def test_a_selection_that_can_afford_it_finds_a_better_pair_between_two(monkeypatch, episodes, affords):
+@pytest.mark.parametrize(("episodes", "length", "searches"), [(24_000, 1, True), (600, 1, False), (6000, 200, False)])
+def test_a_selection_with_many_short_episodes_finds_a_better_pair_between_two(monkeypatch, episodes, length, searches):
     """Below k = 4 the limit is missed, and above that each unit of k costs one of mean."""
 
     def outcome(v, k, rng):
         return (-50.0 if k < 4 else 0.0) if rng.random() < 0.5 else 200.0 - 2 * k
 
-    found = measured(monkeypatch, outcome, [[0.0, 1.0], [0.0, 8.0]], episodes, cvar_limit=0.0)
-    assert 4 <= np.dot(found.shares, found.pairs)[1] < 6 if affords else len(found.pairs) == 2
+    found = measured(monkeypatch, outcome, [[0.0, 1.0], [0.0, 8.0]], episodes, length, cvar_limit=0.0)
+    assert 4 <= np.dot(found.shares, found.pairs)[1] < 6 if searches else len(found.pairs) == 2
 
 
 def promise(returns, limit, doubt=0.0, alpha=0.1):

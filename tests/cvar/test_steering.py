@@ -102,10 +102,18 @@ def test_a_run_with_few_episodes_steers_by_fewer(budget, kept):
 
 
 def test_long_episodes_get_a_ladder_of_aversions_whose_first_rungs_span_it():
-    """Twice the steered k is 511, so 1 + k halves from rung to rung."""
-    constraint = CvarConstraint(0.0, 0.1, threshold=7.0, multiplier=25.55, length=200)
+    constraint = CvarConstraint(0.0, 0.1, threshold=7.0, length=200)
     v, k = np.transpose(constraint.candidates(np.random.default_rng(0)))
-    assert set(v) == {7} and k + 1 == pytest.approx([512, 64, 8, 1, 256, 32, 4, 128, 16, 2])
+    assert set(v) == {7} and k + 1 == pytest.approx(1001 ** (np.array([9, 6, 3, 0, 8, 5, 2, 7, 4, 1]) / 9))
+
+
+def test_the_method_follows_the_length_of_episodes_slowly_and_only_in_the_first_half():
+    constraint = CvarConstraint(0.0, 0.1)
+    steps = [([], 0.0, 0), ([200] * 3, 0.1, 200), ([5], 0.2, 197), ([3] * 64, 0.3, 100), ([3] * 999, 0.5, 100)]
+    for lengths, progress, expected in steps:
+        constraint.track_lengths(np.array(lengths), 1000, progress)
+        assert constraint.length == pytest.approx(expected) and constraint.long == (expected > 0)
+    assert constraint.budget == pytest.approx(10)
 
 
 def test_a_limit_before_any_episode_has_ended(distributional):
