@@ -58,7 +58,8 @@ class CvarAgent(Base):
         """The advantages of the return less its penalty. Only the policy pays: the critics learn the true return."""
         aversion = rollout.risk[..., 1]
         if self.constraint.long:
-            surprises = self.mean_advantages(rollout, last, predicted, 0.0)
+            values = np.vecdot(*predicted)
+            surprises = self.script.gae(rollout.rewards, values, rollout.done, rollout.done, self.args.gamma, 0.0)
             penalty = surprise_penalty(surprises, aversion, self.return_stats.std)
             return self.mean_advantages(rollout, last, predicted, LONG_LAMBDA) - penalty
         names = ("risk", "discounted_return", "time")
@@ -70,6 +71,7 @@ class CvarAgent(Base):
         return (self.mean_advantages(rollout, last, predicted, POLICY_LAMBDA) + aversion * safety) / slope
 
     def mean_advantages(self, rollout: Any, last: Any, predicted: tuple[Array, Array], lam: float) -> Array:
+        """Override this to maximise one quantity while the limit concerns another."""
         return self.script.gae(rollout.rewards, np.vecdot(*predicted), rollout.done, rollout.done, self.args.gamma, lam)
 
     def anneal(self, share: float) -> None:

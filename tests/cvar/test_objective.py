@@ -92,6 +92,9 @@ def test_long_episodes_follow_the_surprise_along_a_longer_trace(distributional, 
     short, long = np.array([-1 - 0.3 * 2, -2]) / (1 + 1 / 8), np.array([-1 - 0.8 * 2 - 1 / 4, -2 - 4 / 4])
     found = agent.objective(None, rollout, last, (np.zeros((3, 1, 1)), np.ones((3, 1, 1))))
     assert found.ravel() == pytest.approx(long if length > 80 else short)
+    agent.mean_advantages = lambda *_: 0  # as for a separate cost: the penalty must still follow the rewards
+    found = agent.objective(None, rollout, last, (np.zeros((3, 1, 1)), np.ones((3, 1, 1))))
+    assert found.ravel() == pytest.approx([-1 / 4, -4 / 4] if length > 80 else [0, 0])
 
 
 def test_training_measures_the_length_of_its_episodes(distributional):
