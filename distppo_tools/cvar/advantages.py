@@ -16,6 +16,7 @@ POLICY_LAMBDA = 0.3  # with a longer trace, the noise of rare outcomes would hid
 LEAST_SLOPE = 0.25  # times alpha, added to the predicted chance of a shortfall: a critic cannot see the farthest tail
 LEAST_DISCOUNT = 0.05  # so that a late step's advantage is magnified 20 times at most
 LONG_LAMBDA = 0.8  # beside a weak signal the critic's errors are large, and a longer trace cancels them
+PRIZE = 4  # std of the surprises, which ordinary noise seldom exceeds
 
 
 def tail_advantages(
@@ -37,7 +38,9 @@ def surprise_penalty(surprises: Array, aversion: Array, return_std: float) -> Ar
     """beta / 2 times the square of each surprise r + gamma V' - V, with beta = k^(1/3) / std.
 
     For normal returns, a CVaR at 0.05 has beta = 2.06 / std, or k = 9. Beyond one std of the return, a loss counts
-    linearly, or a few outliers would be all of the gradient. A gain that large adds nothing more, so a prize stays one.
+    linearly, or a few outliers would be all of the gradient. A gain far beyond the usual surprise is a prize, and adds
+    nothing more. Otherwise an averse policy would shun a goal that it has just found.
     """
-    z = (surprises / (return_std or math.inf)).clip(max=1)
+    z = surprises / (return_std or math.inf)
+    z = z.clip(max=PRIZE * z.std())
     return np.cbrt(aversion) * return_std * np.where(z > -1, z**2 / 2, -z - 1 / 2)

@@ -60,7 +60,7 @@ class CvarAgent(Base):
         if self.constraint.long:
             values = np.vecdot(*predicted)
             surprises = self.script.gae(rollout.rewards, values, rollout.done, rollout.done, self.args.gamma, 0.0)
-            penalty = surprise_penalty(surprises, aversion, self.return_stats.std)
+            penalty = surprise_penalty(surprises * rollout.valid, aversion, self.return_stats.std)
             return self.mean_advantages(rollout, last, predicted, LONG_LAMBDA) - penalty
         names = ("risk", "discounted_return", "time")
         risk, so_far, time = (np.concatenate([vars(rollout)[name], vars(last)[name][None]]) for name in names)
@@ -75,19 +75,22 @@ class CvarAgent(Base):
         return self.script.gae(rollout.rewards, np.vecdot(*predicted), rollout.done, rollout.done, self.args.gamma, lam)
 
     def anneal(self, share: float) -> None:
-        """Each random action can land in the tail, so the noise of all kinds of actions falls, but only at the end."""
         self.annealing = share
-        self.noise_offset = self.actions.noise_offset = -self.script.NARROWING * max(0, 1 - share / NARROWING_SHARE)
+        self.set_noise()
+        # A short trace would mistake the critics' errors about the last action for advantages, and lock a habit in.
+        # So its weights decay before each rollout, though no faster than they can be learned.
+        pace = share * min(1, self.args.learning_rate / self.script.Args.learning_rate)
+        self.encoder.weight.data[:, self.last_action] *= 1 - LAST_ACTION_DECAY * pace
+
+    def set_noise(self) -> None:
+        """Each random action can land in the tail, so the noise of all kinds of actions falls, but only at the end."""
+        self.noise_offset = -self.script.NARROWING * max(0, 1 - self.annealing / NARROWING_SHARE)
         if self.is_box:
             # In long episodes the penalty would shrink the noise at once, and the rewards' own noise would then hide
             # what an action does. So it is not learned there, and falls twice as far at the end.
             held = self.constraint.long and self.args.anneal_lr
             self.actions.log_std.requires_grad_(not held)
-            self.actions.noise_offset *= 1 + held
-        # A short trace would mistake the critics' errors about the last action for advantages, and lock a habit in.
-        # So its weights decay before each rollout, though no faster than they can be learned.
-        pace = share * min(1, self.args.learning_rate / self.script.Args.learning_rate)
-        self.encoder.weight.data[:, self.last_action] *= 1 - LAST_ACTION_DECAY * pace
+            self.actions.noise_offset = self.noise_offset * (1 + held)
 
     def policy(self, features: Tensor, masks: Tensor) -> Tensor:
         outputs = super().policy(features, masks)
@@ -145,3 +148,4 @@ class CvarAgent(Base):
         settings = {"limit": self.args.cvar_limit, "alpha": self.args.cvar_alpha}
         self.constraint = CvarConstraint(**state["constraint"] | settings)
         self.selection = selection.Selection(**state["selection"])
+        self.set_noise()  # which depends on the length of the episodes

@@ -71,14 +71,20 @@ def test_each_episodes_advantage_follows_its_own_risk_parameters(distributional)
     assert found[0] == pytest.approx([-1, -9 / 2, -1 / 2])
 
 
-def test_the_penalty_is_a_square_up_to_one_std_and_then_grows_only_with_losses():
+def test_the_penalty_is_a_square_up_to_one_std_and_then_grows_linearly():
     """With k = 1 and a std of 10, beta is 0.1."""
-    surprises = np.array([-30.0, -2, 0, 2, 10, 1000])
-    penalty = advantages.surprise_penalty(surprises, np.ones(6), 10)
-    assert advantages.surprise_penalty(surprises, np.full(6, 27), 10) == pytest.approx(3 * penalty)
-    assert penalty == pytest.approx([25, 0.2, 0, 0.2, 5, 5])
-    assert not advantages.surprise_penalty(surprises, np.zeros(6), 10).any()
-    assert not advantages.surprise_penalty(surprises, np.ones(6), 0).any()  # before the first reward
+    surprises = np.array([-30.0, -2, 0, 2, 10])
+    penalty = advantages.surprise_penalty(surprises, np.ones(5), 10)
+    assert advantages.surprise_penalty(surprises, np.full(5, 27), 10) == pytest.approx(3 * penalty)
+    assert penalty == pytest.approx([25, 0.2, 0, 0.2, 5])
+    assert not advantages.surprise_penalty(surprises, np.zeros(5), 10).any()
+    assert not advantages.surprise_penalty(surprises, np.ones(5), 0).any()  # before the first reward
+
+
+def test_a_rare_prize_counts_as_four_usual_surprises_and_a_rare_loss_in_full():
+    """The surprises have a std of 1, and beta is 0.1."""
+    surprises = np.array([10.0, -10] + [0] * 198)
+    assert advantages.surprise_penalty(surprises, np.ones(200), 10)[:2] == pytest.approx([0.8, 5])
 
 
 @pytest.mark.parametrize("length", [0, 80, 81])
@@ -88,6 +94,7 @@ def test_long_episodes_follow_the_surprise_along_a_longer_trace(distributional, 
     fit_returns(agent, 0, 2)
     agent.constraint.length, risk, time = length, np.tile([-99, 1, 0], (2, 1, 1)), np.array([[0.0], [1]])
     rollout = SimpleNamespace(risk=risk, discounted_return=-time, time=time, rewards=-1 - time, done=time == 1)
+    rollout.valid = time >= 0
     last = SimpleNamespace(risk=risk[0], discounted_return=np.array([-3.0]), time=np.array([2.0]))
     short, long = np.array([-1 - 0.3 * 2, -2]) / (1 + 1 / 8), np.array([-1 - 0.8 * 2 - 1 / 4, -2 - 4 / 4])
     found = agent.objective(None, rollout, last, (np.zeros((3, 1, 1)), np.ones((3, 1, 1))))
@@ -135,6 +142,14 @@ def test_in_long_episodes_the_action_noise_is_not_learned_and_ends_lower(distrib
     assert torch.equal(agent.actions.log_std, before) == held and agent.actions.noise_offset == 0
     agent.anneal(0)
     assert agent.actions.noise_offset == (-3 if held else -1.5)
+
+
+def test_a_run_with_long_episodes_is_loaded_with_the_noise_that_its_verdict_had(distributional):
+    settings = dict(env_id="Toy-v0", env_kwargs={"act": "box", "length": 81}, cvar_limit=0.0, eval_episodes=1)
+    summary = train(distributional, **settings, num_envs=1, num_steps=82, total_timesteps=11 * 81 + 1, update_epochs=1)
+    agent = distributional.load_policy("run").agent
+    assert agent.actions.noise_offset == pytest.approx(-3 * (1 - 10 / (11 * 81 + 1)))
+    assert distributional.play_episodes(agent).returns.tolist() == summary["eval"]["returns"]
 
 
 def test_the_limit_acts_on_the_policy_and_not_on_the_critics(distributional):
