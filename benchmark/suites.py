@@ -181,8 +181,7 @@ GAMES = ("Breakout", "Asterix", "SpaceInvaders")
 
 
 def mujoco() -> list[Job]:
-    suite = jobs({x: f"--env-id {x}-v5 --total-timesteps 1e6" for x in MUJOCO}, ("quantile",))
-    return [job._replace(flags=f"{job.flags} {TESTS if job.seed > 1 else '--eval-episodes 1'}") for job in suite]
+    return jobs({x: f"--env-id {x}-v5 --total-timesteps 1e6 {TESTS}" for x in MUJOCO}, ("quantile",))
 
 
 def pixels() -> list[Job]:

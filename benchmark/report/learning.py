@@ -43,7 +43,7 @@ def mujoco() -> str:
     rows = []
     for env in CLEANRL:
         trained = values("mujoco", env, "quantile", "train_return")
-        tests = [run["evaluations"] for run in results("mujoco", env, "quantile") if "evaluations" in run]
+        tests = [run["evaluations"] for run in results("mujoco", env, "quantile")]
         best = max(map(mean, zip(*tests, strict=True)))
         rows.append((env, each(trained), each([mean(trained)]), CLEANRL[env], each([best]), TIANSHOU[env]))
     return table(["task", "training return of each seed", "mean", "CleanRL", "best test score", "Tianshou"], rows)

@@ -103,9 +103,7 @@ def cause(script: Script, agent: Any, count: int) -> str:
         if script.sample_cvar(calm.discounted_returns, args.cvar_alpha)[0] >= args.cvar_limit:
             return "the noise of the actions, without which the limit held. Use --eval-greedy"
     if not aversion_helps(script, agent, min(count, PROBE)):
-        found = (
-            f"on {min(count, PROBE):,} episodes each, the most averse policy was no safer than one that ignores risk"
-        )
+        found = f"on {min(count, PROBE):,} episodes each, caution was no safer than ignoring risk"
         return f"aversion changed nothing: {found}. Check that the agent can see the risk and avoid it"
     if agent.selection.returns and agent.estimate(agent.selection.returns).floors.max() >= args.cvar_limit:
         return "the selection measured too few episodes. Repeat it with --eval-only and more --eval-episodes"
@@ -115,8 +113,14 @@ def cause(script: Script, agent: Any, count: int) -> str:
 
 
 def aversion_helps(script: Script, agent: Any, count: int) -> bool:
-    """Whether the most averse of the pairs has a clearly higher CVaR than k = 0, both on fresh episodes."""
-    pairs = [max(agent.selection.pairs, key=lambda pair: pair[1], default=[0.0, 0.0]), [0.0, 0.0]]
+    """Whether the safest averse pair has a clearly higher CVaR than k = 0, both on fresh episodes.
+
+    That need not be the most averse one, which can give up the gains that would cushion a loss.
+    """
+    found = agent.selection
+    cvars = agent.estimate(found.returns).floors.max(1) if found.returns else np.zeros(len(found.pairs))
+    ranked = [found.pairs[i] for i in np.argsort(-cvars)]
+    pairs = [next((pair for pair in ranked if pair[1] > 0), [0.0, 0.0]), [0.0, 0.0]]
     trials = (play(script, widened(script, agent), Selection([pair], [1.0]), count, 4) for pair in pairs)
     (averse, error), (neutral, its_error) = (script.sample_cvar(x.returns, agent.args.cvar_alpha) for x in trials)
     return averse - neutral > SURE * math.hypot(error, its_error)

@@ -220,15 +220,15 @@ def test_a_miss_comes_with_its_cause(distributional, act, measured, multiplier, 
 
 @pytest.mark.parametrize("careful", [False, True])
 def test_a_miss_says_if_aversion_changed_nothing(distributional, careful, capsys):
-    """The policy always takes the bet, unless it is careful and the episode averse."""
+    """The policy always takes the bet, unless it is careful and k is that of the pair that was measured safest."""
     agent = fresh_agent(distributional, **BET, cvar_limit=2.0)
-    agent.selection = Selection([[0, 0], [0, 9]], [0.0, 1.0], [[-9.0] * 9] * 2)
+    agent.selection = Selection([[0, 0], [0, 9], [0, 99]], [0.0, 1.0, 0.0], [[x] * 9 for x in (-1.0, -2.0, -9.0)])
     agent.constraint.multiplier = 1
 
     class Fixed(agent.Collector):
         def act(self):
             step = super().act()
-            step.actions = 1 - careful * (step.risk[:, 1:2] > 0)
+            step.actions = 1 - careful * (step.risk[:, 1:2] == 9)
             return step
 
     agent.Collector = Fixed
