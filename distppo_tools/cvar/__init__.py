@@ -2,6 +2,7 @@
 
 CVaR(G) is the highest v - E[(v - G)+] / alpha over thresholds v (Rockafellar and Uryasev 2000). So the best policy
 under any limit maximises E[G - k (v - G)+] for some threshold v and some aversion k: a pair of risk parameters.
+In long episodes that penalty is too noisy to learn from, so one on each step's surprise takes its place, weighted by k.
 
     collector.py    each episode draws a pair, which the network sees
     advantages.py   what an action did to the tail under that pair
