@@ -1,7 +1,7 @@
 """Tables of what the modes and cores remember."""
 
 from benchmark.report.markdown import commands, each, table, values
-from benchmark.suites import CORES, EASY, LOOKUPS
+from benchmark.suites import CORES, EASY, LOOKUPS, ORDERED
 
 # The best of thirteen models after 15M steps, in Morad et al. 2023.
 PAPER = {
@@ -34,10 +34,11 @@ def attention() -> str:
 
 
 def popgym() -> str:
-    cores = (*CORES, "lru", "attention")
-    rows = [
-        (task, *(each(values("popgym", f"{task} {core}", "modes"), 2) for core in cores), PAPER.get(f"{task}Easy", ""))
-        for task in EASY
-    ]
+    rows = [(task, each(values("popgym", f"{task} lstm", "modes"), 2), PAPER.get(f"{task}Easy", "")) for task in EASY]
     example = commands("popgym", "Autoencode lstm", script="modes")
-    return table(["Easy task", *cores, "POPGym's best"], rows) + "\n\n" + example
+    return table(["Easy task", "lstm", "POPGym's best"], rows) + "\n\n" + example
+
+
+def cores() -> str:
+    rows = [(task, *(each(values("popgym", f"{task} {core}", "modes"), 2) for core in CORES[1:])) for task in ORDERED]
+    return table(["Easy task", *CORES[1:]], rows)
