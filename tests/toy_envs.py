@@ -46,7 +46,11 @@ class Toy(gym.Env):
             raise TypeError("the user's own bug")
 
     def observe(self):
-        observation = self.observation_space.sample()
+        space = self.observation_space
+        if isinstance(space, spaces.Box) and space.shape == (3,):  # the usual one: what sample() draws, but faster
+            observation = space.np_random.uniform(space.low, space.high).astype(space.dtype)
+        else:
+            observation = space.sample()
         if self.quirk == "same_array":
             self.reused[:] = observation
             return self.reused

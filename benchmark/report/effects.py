@@ -1,6 +1,7 @@
 """The study's measures, and their differences between arms. Each is an array with one number for each seed."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ MEASURES: dict[str, Measure] = {
 }
 
 
+@cache
 def runs(suite: str, task: str, arm: str) -> list[dict[str, Any]]:
     """In the order of their seeds."""
     found = [job.result(RESULTS / suite) for job in SUITES[suite] if job.case == f"{task}: {arm}"]

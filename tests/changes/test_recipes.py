@@ -2,8 +2,7 @@
 
 import json
 import re
-import subprocess
-import sys
+from contextlib import closing
 from pathlib import Path
 
 import gymnasium as gym
@@ -11,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 from exports import compare
+from forking import Forked
 from support import (
-    CHILD_ENV,
     ROOT,
     edited,
     gradient,
@@ -76,6 +75,7 @@ def test_the_set_encoder_learns_and_ignores_order():
 def test_the_risk_measure_recipe():
     """On one bet with a risky share p, the CVaR at 0.4 is 1 - 2.75 p and the blend is 1 - 6.875 p (p up to 0.6)."""
     script = cook("Another risk measure")
+    script.EVAL_STEP_LIMIT = 0  # so that an evaluation can take the task's vector form
     assert script.sample_cvar(np.arange(8.0), 0.5)[0] == pytest.approx((1.5 + 0) / 2)
     settings = dict(num_envs=512, num_steps=4, total_timesteps=40_000, eval_episodes=4000, learning_rate=0.01)
     result = train(script, env_id="OneBet-v0", core="none", cvar_alpha=0.4, cvar_limit=-1.0, **settings)["eval"]
@@ -177,18 +177,10 @@ script.main()
 
 def test_two_processes_play_their_own_episodes_and_hold_equal_weights_after_each_update():
     Path("watch.py").write_text(WATCH.format(name=cook("Data-parallel training").__name__))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "watch.py"]
-    flags = [
-        "--env-id",
-        "toy_envs:Toy-v0",
-        "--total-timesteps",
-        "1500",
-        "--learning-rate",
-        "0.01",
-        "--target-kl",
-        "0.01",
-    ]
-    subprocess.run([*torchrun, *tiny_flags(), *flags], env=CHILD_ENV, check=True, timeout=200)
+    torchrun = "python -m torch.distributed.run --standalone --nproc-per-node 2 --start-method fork --run-path watch.py"
+    flags = "--env-id toy_envs:Toy-v0 --total-timesteps 1500 --learning-rate 0.01 --target-kl 0.01"
+    with closing(Forked([*torchrun.split(), *tiny_flags(), *flags.split()])) as process:
+        assert process.wait(timeout=200) == 0
     first, second = ([json.loads(line) for line in Path(f"seen{rank}").read_text().splitlines()] for rank in "01")
     assert len(first) > 10 and all(a[0] == b[0] and a[1] != b[1] for a, b in zip(first, second, strict=True))
     assert json.loads(Path("run/rank0/summary.json").read_text())["eval"]["mean"] >= 4.5

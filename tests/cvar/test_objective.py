@@ -144,6 +144,7 @@ def test_in_long_episodes_the_action_noise_is_not_learned_and_ends_lower(distrib
     assert agent.actions.noise_offset == (-3 if held else -1.5)
 
 
+@pytest.mark.usefixtures("brief_selection")
 def test_a_run_with_long_episodes_is_loaded_with_the_noise_that_its_verdict_had(distributional):
     settings = dict(env_id="Toy-v0", env_kwargs={"act": "box", "length": 81}, cvar_limit=0.0, eval_episodes=1)
     summary = train(distributional, **settings, num_envs=1, num_steps=82, total_timesteps=11 * 81 + 1, update_epochs=1)

@@ -115,6 +115,7 @@ def test_a_run_without_a_limit_is_judged_on_the_plain_sum_unless_it_was_given_a_
     assert quantile.train(args)["eval"]["cvar_verdict"] == expected
 
 
+@pytest.mark.usefixtures("native_evaluation")
 def test_one_run_serves_every_limit(distributional, capsys):
     summary = train(distributional, **BET, cvar_frontier=True, total_timesteps=20_000, hidden_size=64)
     rows = summary["frontier"]
@@ -134,6 +135,7 @@ def test_one_run_serves_every_limit(distributional, capsys):
     assert 0.15 < np.mean(actions) < 0.6 and folder_content() == before
 
 
+@pytest.mark.usefixtures("native_evaluation")
 def test_a_limit_is_judged_on_fresh_episodes_within_its_share_of_the_cost(distributional, capsys):
     settings = BET | dict(gamma=0.9, cvar_alpha=0.5, total_timesteps=4096, eval_episodes=None)
     summary = train(distributional, **settings, cvar_limit=-20.0)
@@ -185,6 +187,7 @@ def test_a_budget_that_cannot_decide_the_limit_is_named_before_training(distribu
     assert ("give --total-timesteps 2000 or more" in capsys.readouterr().err) == warns
 
 
+@pytest.mark.usefixtures("native_evaluation")
 def test_more_episodes_buy_a_finer_selection_which_holds_until_the_run_trains_on(distributional, monkeypatch):
     monkeypatch.setattr(selection, "TAIL", 0)
     train(distributional, **BET, cvar_limit=-4.0, total_timesteps=1024)

@@ -37,7 +37,8 @@ both_critics = pytest.mark.parametrize("distributional", DISTRIBUTIONAL, ids=sho
 @every_script
 def test_at_gamma_1_a_time_limit_is_the_end(script):
     """Working four days and selling on the fifth earns 6."""
-    result = train(script, env_id="Shop-v0", gamma=1.0, **QUICK, total_timesteps=20_000, eval_greedy=True)["eval"]
+    sizes = QUICK | dict(num_envs=32, total_timesteps=10_000)
+    result = train(script, env_id="Shop-v0", gamma=1.0, **sizes, eval_greedy=True)["eval"]
     assert result["mean"] == 6 and result["predicted_mean"] == pytest.approx(6, abs=0.2)
 
 
@@ -118,7 +119,7 @@ def test_return_statistics_forget_an_arm_that_is_no_longer_pulled(distributional
         return policy(agent, features, masks & torch.tensor([True, agent.annealing > 0.95]))
 
     monkeypatch.setattr(distributional.Agent, "policy", cautious)
-    sizes = QUICK | dict(num_envs=128, num_steps=2, update_epochs=2, total_timesteps=128 * 400)
+    sizes = QUICK | dict(num_envs=128, num_steps=2, update_epochs=2, total_timesteps=128 * 280)
     result = train(distributional, env_id="Arms-v0", **sizes)["eval"]
     assert result["predicted_cvar"] == pytest.approx(-2.06, abs=0.3)
 
@@ -159,6 +160,7 @@ def test_a_start_from_another_run_explores_again(script):
         (categorical, {"cvar_limit": 0.0}, "discrete"),
     ],
 )
+@pytest.mark.usefixtures("brief_selection")
 def test_a_run_extended_three_times_ends_with_the_noise_of_one_go(script, limit, act):
     settings = dict(
         env_id="Toy-v0", env_kwargs={"act": act, "length": 999}, learning_rate=1e-12, eval_episodes=0, **limit

@@ -130,13 +130,14 @@ def test_a_difference_of_1_is_learned_beside_10_000(script):
 )
 def test_the_value_of_an_endless_stream(script, bootstrap, value):
     """Without the bootstrap, it is 1 + 0.9 + ... + 0.9^4."""
-    settings = dict(gamma=0.9, bootstrap_truncation=bootstrap, num_envs=8, num_steps=6, learning_rate=0.01)
-    summary = train(script, env_id="Endless-v0", total_timesteps=7000 if bootstrap else 2000, **settings)
+    settings = dict(gamma=0.9, bootstrap_truncation=bootstrap, num_steps=24, num_minibatches=1, update_epochs=4)
+    summary = train(script, env_id="Endless-v0", total_timesteps=3200, learning_rate=0.02, **settings)
     assert summary["eval"]["predicted_mean"] == pytest.approx(value, rel=0.03)
 
 
 def test_the_spread_and_tail_of_pure_noise(distributional):
     """Four N(0, 1) rewards: std 2, and CVaR at 0.1 of -1.755 * 2."""
-    settings = dict(gamma=1.0, cvar_alpha=0.1, total_timesteps=40_000, num_envs=32, learning_rate=0.01)
+    settings = dict(gamma=1.0, cvar_alpha=0.1, total_timesteps=30_000, learning_rate=0.01)
+    settings |= dict(core="none", num_envs=64, num_steps=10)
     result = train(distributional, env_id="Noise-v0", env_kwargs={"length": 4}, **settings)["eval"]
     assert (result["predicted_std"], result["predicted_cvar"]) == pytest.approx((2, -3.51), rel=0.1)

@@ -39,6 +39,7 @@ def executed(block):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.usefixtures("brief_selection", "forked_jobs")
 def test_every_command_runs(page, monkeypatch):
     """Scripts get one small rollout, and suites a dry run. The timing benchmarks need the peer, and only must exist."""
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")

@@ -35,6 +35,7 @@ def test_a_change_is_bold_only_if_its_interval_leaves_out_zero():
 
 def test_missing_runs_are_named_with_their_command(monkeypatch, tmp_path):
     monkeypatch.setattr(effects, "RESULTS", tmp_path)
+    effects.runs.cache_clear()
     with pytest.raises(SystemExit, match="run critics"):
         ablations.critics()
 

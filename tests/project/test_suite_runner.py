@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import tyro
 from support import (
-    CHILD_ENV,
     command_line,
 )
 
@@ -17,8 +16,8 @@ from benchmark.suites import SUITES, Job
 SMALL = "--env-id benchmark.envs:Endless-v0 --num-envs 2 --num-steps 6 --total-timesteps 20 --eval-episodes 2"
 
 
+@pytest.mark.usefixtures("forked_jobs")
 def test_a_suite_survives_a_failed_run_and_skips_a_finished_one_until_its_script_changes(monkeypatch, capsys):
-    monkeypatch.setenv("PYTHONPATH", CHILD_ENV["PYTHONPATH"])
     bad, good = Job("bad", "modes", "--gamma 2", 1), Job("good", "quantile", SMALL, 1)
     options = run.Options(suite="suite", results=Path("results"))
     assert run.run_suite([bad, good], options) == [bad]

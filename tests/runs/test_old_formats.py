@@ -35,6 +35,7 @@ def assert_evaluates_as_recorded(script):
 
 
 @every_fixture
+@pytest.mark.usefixtures("brief_selection")
 def test_a_checkpoint_acts_as_it_did_and_resumes(script, folder):
     shutil.copytree(FIXTURES / folder / script.__name__, "run")
     saved = checkpoint()
@@ -57,10 +58,11 @@ def test_a_checkpoint_acts_as_it_did_and_resumes(script, folder):
         assert old["exp_avg_sq"].sum().item() == pytest.approx(new["exp_avg_sq"].sum().item(), rel=1e-4)
 
     more = saved["counters"]["global_step"] + 100
-    summary = script.train(script.saved_args("run", resume=True, total_timesteps=more, eval_episodes=0))
+    summary = script.train(script.saved_args("run", resume=True, total_timesteps=more, num_envs=16, eval_episodes=0))
     assert summary["global_step"] >= more and max(logged("train/replay_error")) < 1e-3
 
 
+@pytest.mark.usefixtures("brief_selection")
 def test_an_old_run_keeps_its_defaults_and_its_activation(script):
     shutil.copytree(FIXTURES / "5e3fa94" / script.__name__, "run")
     saved = checkpoint()["args"]
@@ -69,6 +71,7 @@ def test_an_old_run_keeps_its_defaults_and_its_activation(script):
     assert isinstance(script.load_policy("run").agent.actor[2], torch.nn.Tanh)
 
 
+@pytest.mark.usefixtures("brief_selection")
 def test_an_old_limit_resumes_with_one_pair_of_risk_parameters():
     shutil.copytree(FIXTURES / "5e3fa94/distppo_quantile", "run")
     steps = checkpoint()["counters"]["global_step"]

@@ -13,6 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from forking import LAUNCHER
 from support import (
     ALL,
     CHILD_ENV,
@@ -29,8 +30,6 @@ from support import (
 )
 
 ENDLESS = [*tiny_flags(), "--total-timesteps", "1e9", "--num-envs", "2", "--env-id", "faulty_envs:Faulty-v0"]
-LAUNCHER = multiprocessing.get_context("forkserver")  # so that torch is imported once, and not by every process
-LAUNCHER.set_forkserver_preload([script.__name__ for script in ALL] + ["torch._dynamo"])
 
 
 @pytest.mark.parametrize("script", ALL, ids=short_name)
@@ -182,7 +181,9 @@ def test_a_folder_serves_one_run_at_a_time(script, capsys):
 
 
 def test_a_closed_stderr_does_not_stop_the_run():
-    command = [sys.executable, quantile.__file__, *tiny_flags(), "--initial-std", "0.5"]
-    with subprocess.Popen(command, env=CHILD_ENV, stderr=subprocess.PIPE) as process:
-        process.stderr.close()
+    os.mkfifo("stderr")
+    with started(quantile, "--total-timesteps", "150") as process:
+        open("stderr").close()  # the pipe's only reader
+        process.join(90)
+    assert process.exitcode == 0
     assert json.loads(Path("run/summary.json").read_text())["global_step"] >= 150

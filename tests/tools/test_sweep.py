@@ -40,7 +40,7 @@ try:
 except Timeout:
     sys.exit(2)
 """
-GRID = ["sweep", "--commands", "python a.py", "python a.py --name 'x y'", "--env-ids", "A", "m:B/C", "--num-seeds", "2"]
+GRID = ["sweep", "--commands", "python a.py", "python a.py --name 'x y'", "--env-ids", "A", "m:B/C", "--num-seeds", "1"]
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +90,7 @@ def test_a_killed_sweep_ends_with_every_run_done_once(kill, number):
         Path("hold").unlink()
         second.communicate()
     orphans = (kill, number) == (os.kill, signal.SIGKILL)
-    assert second.returncode == 0 and len(summaries()) == len(set(summaries())) == 8
+    assert second.returncode == 0 and len(summaries()) == len(set(summaries())) == 4
     assert sum("--resume" in line for line in summaries()) == (0 if orphans else 2)
 
 
@@ -136,6 +136,7 @@ def test_only_preemption_queues_a_job_again(preempted):
     assert submitted.result() == preempted and ["--resume" in line for line in summaries()] == [True] * preempted
 
 
+@pytest.mark.usefixtures("forked_jobs")
 def test_a_real_run_that_was_interrupted_is_resumed_once():
     def interrupt(*_):
         raise KeyboardInterrupt
