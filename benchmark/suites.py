@@ -91,15 +91,13 @@ EASY = [
     *("Autoencode", "Battleship", "Concentration", "CountRecall", "HigherLower", "MineSweeper", "MultiarmedBandit"),
     *("RepeatFirst", "RepeatPrevious", "PositionOnlyCartPole", "VelocityOnlyCartpole", "NoisyPositionOnlyCartPole"),
 ]
-ORDERED = ("Autoencode", "RepeatPrevious")  # these ask for the order of what was seen, which sets the cores apart
 
 
 def popgym() -> list[Job]:
-    """The default core on POPGym's Easy tasks with discrete actions, and every core on two of them."""
+    """Every core on POPGym's Easy tasks with discrete actions."""
     cases = {
         f"{task} {core}": f"--env-id popgym:popgym-{task}Easy-v0 {EVERY_CORE} --total-timesteps 1e6 --core {core}"
         for task, core in product(EASY, CORES)
-        if core == "lstm" or task in ORDERED
     }
     return jobs(cases, MODES, seeds=1)
 
@@ -110,6 +108,7 @@ LOOKUPS = {
     "AutoencodeMedium": ("--env-id popgym:popgym-AutoencodeMedium-v0", 1_000_000, 3),
     "RepeatPreviousMedium": ("--env-id popgym:popgym-RepeatPreviousMedium-v0", 1_000_000, 3),
     "CountRecallEasy": ("--env-id popgym:popgym-CountRecallEasy-v0", 2_000_000, 1),
+    "ConcentrationEasy": ("--env-id popgym:popgym-ConcentrationEasy-v0", 2_000_000, 1),
     "a cue 200 steps back": (ours("DelayedCue", delay=200), 300_000, 3),
     "CartPole": ("--env-id CartPole-v1", 200_000, 3),
 }

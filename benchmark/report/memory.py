@@ -1,7 +1,7 @@
 """Tables of what the modes and cores remember."""
 
 from benchmark.report.markdown import commands, each, table, values
-from benchmark.suites import CORES, EASY, LOOKUPS, ORDERED
+from benchmark.suites import CORES, EASY, LOOKUPS
 
 # The best of thirteen models after 15M steps, in Morad et al. 2023.
 PAPER = {
@@ -34,11 +34,9 @@ def attention() -> str:
 
 
 def popgym() -> str:
-    rows = [(task, each(values("popgym", f"{task} lstm", "modes"), 2), PAPER.get(f"{task}Easy", "")) for task in EASY]
+    rows = [
+        (task, *(each(values("popgym", f"{task} {core}", "modes"), 2) for core in CORES), PAPER.get(f"{task}Easy", ""))
+        for task in EASY
+    ]
     example = commands("popgym", "Autoencode lstm", script="modes")
-    return table(["Easy task", "lstm", "POPGym's best"], rows) + "\n\n" + example
-
-
-def cores() -> str:
-    rows = [(task, *(each(values("popgym", f"{task} {core}", "modes"), 2) for core in CORES[1:])) for task in ORDERED]
-    return table(["Easy task", *CORES[1:]], rows)
+    return table(["Easy task", *CORES, "POPGym's best"], rows) + "\n\n" + example
