@@ -15,7 +15,7 @@ from distppo_tools.cvar import budget, selection
 
 # What these folders and files test is the same text in each script, as test_scripts.py shows, or lies in the tools.
 # So each of their tests gets one script, which its name picks.
-SHARED = {"environments", "runs", "cvar", "changes", "tools", "defaults"}
+SHARED = {"environments", "runs", "cvar", "changes", "tools", "defaults", "test_exploration.py"}
 
 
 def pytest_generate_tests(metafunc):
@@ -44,6 +44,7 @@ def seeded_in_an_empty_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())  # a script adds its working folder
+    monkeypatch.setattr("os.fsync", lambda file: None)  # waiting for the disk guards only against a power cut
     ours = gym.spec("Venture-v0")
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     yield

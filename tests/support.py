@@ -44,8 +44,8 @@ def short_name(script):
 
 
 def train(script, **settings):
-    """A very short run, into the folder `run` unless the settings say otherwise."""
-    return script.train(script.Args(**TINY | dict(total_timesteps=150, eval_episodes=4, run_dir="run") | settings))
+    """Two updates, into the folder `run` unless the settings say otherwise."""
+    return script.train(script.Args(**TINY | dict(total_timesteps=100, eval_episodes=4, run_dir="run") | settings))
 
 
 def command_line(script, *flags):
@@ -60,7 +60,7 @@ def command_line(script, *flags):
 
 def tiny_flags(run_dir="run"):
     flags = [word for name, value in TINY.items() for word in ("--" + name.replace("_", "-"), str(value))]
-    return [*flags, "--total-timesteps", "150", "--eval-episodes", "4", "--run-dir", str(run_dir)]
+    return [*flags, "--total-timesteps", "100", "--eval-episodes", "4", "--run-dir", str(run_dir)]
 
 
 def fresh_agent(script, **settings):

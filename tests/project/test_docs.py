@@ -7,6 +7,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 from matplotlib.figure import Figure
 from support import (
@@ -43,6 +44,7 @@ def executed(block):
 def test_every_command_runs(page, monkeypatch):
     """Scripts get one small rollout, and suites a dry run. The timing benchmarks need the peer, and only must exist."""
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setattr(gym.spec("Pendulum-v1"), "max_episode_steps", 15)
     if page.name == "risky-task.md":
         Path("my_task.py").write_text(blocks(page.read_text(), "python")[0])
         monkeypatch.syspath_prepend(Path.cwd())
@@ -69,7 +71,7 @@ def test_every_command_runs(page, monkeypatch):
     if page.name == "experiments.md":  # its examples use the runs of its commands
         tuning, exported = (executed(block) for block in blocks(page.read_text(), "python"))
         assert [trial.state.name for trial in tuning["study"].trials] == ["COMPLETE", "PRUNED"]
-        assert -2000 < exported["total"] < 0
+        assert -17 * 15 < exported["total"] < 0
 
 
 def test_the_python_example_runs():

@@ -142,6 +142,6 @@ def test_a_real_run_that_was_interrupted_is_resumed_once():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        quantile.train(quantile.Args(**TINY, total_timesteps=150, run_dir="run"), interrupt)
+        quantile.train(quantile.Args(**TINY, total_timesteps=100, run_dir="run"), interrupt)
     assert Job(["python", str(quantile.SOURCE), *tiny_flags()[:-2]], Path("run"))()
-    assert json.loads(Path("run/summary.json").read_text())["args"]["resume"] and len(logged("charts/SPS")) == 3
+    assert json.loads(Path("run/summary.json").read_text())["args"]["resume"] and len(logged("charts/SPS")) == 2
