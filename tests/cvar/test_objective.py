@@ -147,7 +147,7 @@ def test_in_long_episodes_the_action_noise_is_not_learned_and_ends_lower(distrib
 @pytest.mark.usefixtures("brief_selection")
 def test_a_run_with_long_episodes_is_loaded_with_the_noise_that_its_verdict_had(distributional):
     settings = dict(env_id="Toy-v0", env_kwargs={"act": "box", "length": 81}, cvar_limit=0.0, eval_episodes=1)
-    summary = train(distributional, **settings, num_envs=1, num_steps=82, total_timesteps=11 * 81 + 1, update_epochs=1)
+    summary = train(distributional, **settings, num_envs=11, num_steps=82, total_timesteps=11 * 81 + 1, update_epochs=1)
     agent = distributional.load_policy("run").agent
     assert agent.actions.noise_offset == pytest.approx(-3 * (1 - 10 / (11 * 81 + 1)))
     assert distributional.play_episodes(agent).returns.tolist() == summary["eval"]["returns"]
