@@ -17,6 +17,7 @@ from support import (
     categorical,
     command_line,
     events,
+    logged,
     make_agent,
     modes,
     quantile,
@@ -122,6 +123,7 @@ def test_return_statistics_forget_an_arm_that_is_no_longer_pulled(distributional
     sizes = QUICK | dict(num_envs=128, num_steps=2, update_epochs=2, total_timesteps=128 * 280)
     result = train(distributional, env_id="Arms-v0", **sizes)["eval"]
     assert result["predicted_cvar"] == pytest.approx(-2.06, abs=0.3)
+    assert logged("train/return_std")[-1] == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize(("distributional", "seed"), [(quantile, 1), *((categorical, seed) for seed in (1, 2, 3))])
