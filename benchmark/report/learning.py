@@ -50,13 +50,13 @@ def mujoco() -> str:
 
 
 def judged() -> str:
-    found = {label: basket.returns(label, basket.JUDGING) for label in ("defaults", "release")}
+    found = basket.returns("defaults", basket.JUDGING)
     rows = [
-        [short(task), *(each([x[i].mean()], 0 if x[i].mean() > 99 else 2) for x in found.values())]
-        for i, task in enumerate(basket.JUDGING)
+        (short(name), f"{returns.mean():.2f}", f"{task.random:g}", f"{task.good:g}")
+        for (name, task), returns in zip(basket.JUDGING.items(), found, strict=True)
     ]
-    scores = ("{:.2f} ({:.2f} to {:.2f})".format(*basket.score(x, basket.JUDGING)) for x in found.values())
-    return table(["", "defaults", "the last release"], [*rows, ["score", *scores]])
+    score = "{:.2f} ({:.2f} to {:.2f})".format(*basket.score(found, basket.JUDGING))
+    return table(["task", "mean return", "a random policy", "a good one"], [*rows, ("score", score, 0, 1)])
 
 
 def pixels() -> str:
