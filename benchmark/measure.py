@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import tempfile
+from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
@@ -18,20 +19,20 @@ def load_script(name: str) -> Any:
     return importlib.import_module(SCRIPTS[name])
 
 
-def train_quietly(name: str, **settings: Any) -> dict[str, Any]:
+def train_quietly(name: str, callback: Callable | None = None, **settings: Any) -> dict[str, Any]:
     """Train without evaluation, in a folder that is thrown away."""
     script = load_script(name)
     with tempfile.TemporaryDirectory() as run_dir, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        return script.train(script.Args(run_dir=run_dir, eval_episodes=0, **{"device": "cpu"} | settings))
+        return script.train(script.Args(run_dir=run_dir, eval_episodes=0, **{"device": "cpu"} | settings), callback)
 
 
-def machine() -> str:
+def machine(*peers: str) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "gymnasium", "sb3-contrib"))
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "gymnasium", *peers))
     return f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores; {packages}"
 
 
-def origin() -> dict[str, Any]:
-    """What every timing records of where it came from."""
-    return {"machine": machine(), "script_hashes": {name: script_hash(name) for name in SCRIPTS}}
+def origin(*peers: str) -> dict[str, Any]:
+    """What every timing records of where it came from. `peers` are the packages that it compares with."""
+    return {"machine": machine(*peers), "script_hashes": {name: script_hash(name) for name in SCRIPTS}}

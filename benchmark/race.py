@@ -119,7 +119,8 @@ def main(seeds: int = 5, results: Path = RESULTS) -> None:
             ours = race(env_id, seed, peer=False)
             runs[env_id].append({"ours": ours, "peer": race(env_id, seed, True, PATIENCE * ours["seconds"])})
             print(env_id, seed, runs[env_id][-1], flush=True)
-    save(results / "race.json", origin() | {"goals": {name: x.goal for name, x in COURSES.items()}, "runs": runs})
+    goals = {name: x.goal for name, x in COURSES.items()}
+    save(results / "race.json", origin("sb3-contrib") | {"goals": goals, "runs": runs})
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def main(steps: int = 10_240, repeats: int = 5, results: Path = RESULTS) -> None
             row |= {"ratio": median(ratios), "lowest ratio": min(ratios), "highest ratio": max(ratios)}
             table[env_id][name] = row
             print(env_id, name, {key: round(value, 2) for key, value in row.items()}, flush=True)
-    save(results / "speed.json", origin() | {"steps": steps, "repeats": repeats, "microseconds": table})
+    save(results / "speed.json", origin("sb3-contrib") | {"steps": steps, "repeats": repeats, "microseconds": table})
 
 
 if __name__ == "__main__":

@@ -40,6 +40,17 @@ def speed() -> str:
     return table(["steps a second (ratio)", *by_env], rows)
 
 
+def devices() -> str:
+    result = load("devices.json")
+    rows = [
+        (name, f"{x['cpu']:,.0f}", f"{x['cuda']:,.0f}", f"{x['cuda'] / x['cpu']:.1f}")
+        for name, x in result["steps_per_second"].items()
+    ]
+    return (
+        table(["steps a second", "CPU", "GPU", "ratio"], rows) + f"\n\nMachine: {result['gpu']}, {result['machine']}."
+    )
+
+
 def share(pair: dict[str, dict[str, float]]) -> float:
     """Our time over the peer's; at most that, if the peer did not get there."""
     return pair["ours"]["seconds"] / pair["peer"]["seconds"] if pair["ours"]["solved"] else math.inf
