@@ -1,7 +1,9 @@
 import gc
+import io
 import signal
 import sys
 import zlib
+from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -9,6 +11,7 @@ import pytest
 import torch
 from forking import Forked
 from support import ALL, DISTRIBUTIONAL, short_name
+from torch.utils._pytree import tree_map_only
 
 from distppo_tools import jobs
 from distppo_tools.cvar import budget, selection
@@ -51,6 +54,20 @@ def seeded_in_an_empty_folder(tmp_path, monkeypatch):
     gym.registry["Venture-v0"] = ours  # importing ale_py gives that name to an Atari game
     for number, handler in handlers.items():  # a script's main() sets its own
         signal.signal(number, handler)
+
+
+@pytest.fixture
+def each_checkpoint_parsed_once(monkeypatch):
+    """For a test that opens the same files again and again: torch's safe unpickler is written in Python, and slow."""
+    load, parsed = torch.load, {}
+
+    def remembering(file, **options):
+        data = file.read_bytes() if isinstance(file, Path) else file.read()
+        if data not in parsed:
+            parsed[data] = load(io.BytesIO(data), **options)
+        return tree_map_only(torch.Tensor, torch.clone, parsed[data])
+
+    monkeypatch.setattr(torch, "load", remembering)
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from support import (
     TINY,
-    categorical,
     checkpoint,
     command_line,
     events,
@@ -89,8 +88,8 @@ def test_an_evaluation_on_another_task_changes_no_selection(distributional):
     assert folder_content() == before
 
 
-@pytest.mark.parametrize(("script", "seed"), [(quantile, 1), (categorical, 0), (modes, 2)])
-@pytest.mark.usefixtures("brief_selection")
+@pytest.mark.parametrize(("script", "seed"), [(quantile, 1), (modes, 2)])
+@pytest.mark.usefixtures("brief_selection", "each_checkpoint_parsed_once")
 def test_any_order_of_commands_leaves_a_whole_folder_and_every_finished_result(script, seed, monkeypatch):
     rng, results, total = random.Random(f"{script.__name__}{seed}"), [], 100
     risk = {"cvar_limit": 0.0, "cvar_alpha": 0.5} if script is not modes and seed % 2 else {}

@@ -162,7 +162,7 @@ def test_a_start_from_another_run_explores_again(script):
         (categorical, {"cvar_limit": 0.0}, "discrete"),
     ],
 )
-@pytest.mark.usefixtures("brief_selection")
+@pytest.mark.usefixtures("brief_selection", "each_checkpoint_parsed_once")
 def test_a_run_extended_three_times_ends_with_the_noise_of_one_go(script, limit, act):
     settings = dict(
         env_id="Toy-v0", env_kwargs={"act": act, "length": 999}, learning_rate=1e-12, eval_episodes=0, **limit

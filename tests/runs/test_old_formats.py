@@ -35,7 +35,7 @@ def assert_evaluates_as_recorded(script):
 
 
 @every_fixture
-@pytest.mark.usefixtures("brief_selection")
+@pytest.mark.usefixtures("brief_selection", "each_checkpoint_parsed_once")
 def test_a_checkpoint_acts_as_it_did_and_resumes(script, folder):
     shutil.copytree(FIXTURES / folder / script.__name__, "run")
     saved = checkpoint()
