@@ -50,7 +50,7 @@ def test_one_non_finite_ratio_ends_an_unguarded_run():
 
 def test_a_time_limit_taken_for_an_ending_lowers_the_value():
     """1 + 0.9 + ... + 0.9^4 = 4.1, where the endless sum is 10."""
-    right, wrong = both("time-limit", total_timesteps=5000, eval_episodes=1)
+    right, wrong = both("time-limit", total_timesteps=3000, learning_rate=0.01, hidden_size=16, eval_episodes=1)
     assert right > 8 and wrong == pytest.approx(4.1, abs=0.5)
 
 

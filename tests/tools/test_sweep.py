@@ -47,6 +47,7 @@ GRID = ["sweep", "--commands", "python a.py", "python a.py --name 'x y'", "--env
 def stand_in(seeded_in_an_empty_folder, monkeypatch):
     Path("a.py").write_text(STAND_IN)
     monkeypatch.setenv("PYTHONPATH", CHILD_ENV["PYTHONPATH"])
+    monkeypatch.setattr("distppo_tools.jobs.POLL_SECONDS", 0.05)
 
 
 def summaries():
