@@ -19,7 +19,7 @@ def load_script(name: str) -> Any:
     return importlib.import_module(SCRIPTS[name])
 
 
-def train_quietly(name: str, callback: Callable | None = None, **settings: Any) -> dict[str, Any]:
+def train_quietly(name: str, callback: Callable | None = None, /, **settings: Any) -> dict[str, Any]:
     """Train without evaluation, in a folder that is thrown away."""
     script = load_script(name)
     with tempfile.TemporaryDirectory() as run_dir, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):

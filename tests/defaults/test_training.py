@@ -17,7 +17,6 @@ from support import (
     categorical,
     command_line,
     events,
-    logged,
     make_agent,
     modes,
     quantile,
@@ -111,19 +110,27 @@ def test_a_settled_input_widens_but_does_not_narrow(script):
     assert stats.mean[0] == pytest.approx(0.5 / 3) and stats.variance[0] < 1
 
 
-@both_critics
-def test_return_statistics_forget_an_arm_that_is_no_longer_pulled(distributional, monkeypatch):
+def test_return_statistics_forget_an_arm_that_is_no_longer_pulled(monkeypatch):
     """N(0, 1) has a CVaR of -2.06 at 0.05. The other arm is forbidden early, as one pull in 20,000 would add -1."""
-    policy = distributional.Agent.policy
+    policy = categorical.Agent.policy  # whose atoms are spaced by those statistics
 
     def cautious(agent, features, masks):
         return policy(agent, features, masks & torch.tensor([True, agent.annealing > 0.95]))
 
-    monkeypatch.setattr(distributional.Agent, "policy", cautious)
+    monkeypatch.setattr(categorical.Agent, "policy", cautious)
     sizes = QUICK | dict(num_envs=128, num_steps=2, update_epochs=2, total_timesteps=128 * 280)
-    result = train(distributional, env_id="Arms-v0", **sizes)["eval"]
+    result = train(categorical, env_id="Arms-v0", **sizes)["eval"]
     assert result["predicted_cvar"] == pytest.approx(-2.06, abs=0.3)
-    assert logged("train/return_std")[-1] == pytest.approx(1, abs=0.1)
+
+
+@both_critics
+def test_return_statistics_weigh_about_ten_rollouts(distributional):
+    """Half of the steps are resets, so each rollout of zeros takes a 20th off the mean."""
+    agent = make_agent(distributional, env_id="Toy-v0", env_kwargs={"length": 1, "scale": 0})
+    agent.return_stats.update(np.resize([0.0, 2], 100_000))
+    for rollout, last in rollouts(distributional, agent, 3):
+        distributional.make_batch(agent, rollout, last)
+    assert float(agent.return_stats.mean) == pytest.approx(0.95**3)
 
 
 @pytest.mark.parametrize(("distributional", "seed"), [(quantile, 1), *((categorical, seed) for seed in (1, 2, 3))])
