@@ -1,17 +1,25 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "numpy>=2.0", "gymnasium>=1.2.2", "tyro>=1.0", "tensorboard>=2.21", "filelock>=3.13"]
+# dependencies = [
+#     "torch>=2.11",
+#     "numpy>=2.0",
+#     "gymnasium>=1.2.2",
+#     "tyro>=1.0",
+#     "tensorboard>=2.21",
+#     "filelock>=4.7",
+# ]
 # ///
 # SPDX-License-Identifier: MIT
-"""Recurrent PPO with cached, truncated or full backpropagation through time, and twin clipped scalar critics.
+"""Recurrent PPO with cached, truncated or full backpropagation through time.
 
     python recurrent_ppo_modes.py --recurrent-mode truncated --bptt-steps 16 --clip-range-vf 0.2
 
-The update replays the rollout in windows, each from the state that the memory core really had there. The gradient
-stops at a window's start, so a mode is a window length: 1 step (cached), --bptt-steps (truncated) or all (full).
+The update replays the rollout in windows, each from the state that the core really had there. The
+gradient stops at a window's start, so a mode is only a length: 1 step (cached), --bptt-steps
+(truncated) or the whole rollout (full). Twin scalar critics are each clipped around their own past.
 
-Sections: 1. the method, 2. further cores, 3. statistics, spaces and environments,
-4. settings, evaluation and the run folder.
+Sections: 1. settings, 2. training, 3. the equations, 4. the network and its cores, 5. playing,
+6. spaces and environments, 7. evaluation and the run folder. The method is in 2 to 4.
 Shapes: T steps, N environments, S windows, H hidden units, C critics.
 """
 
@@ -29,202 +37,390 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, chdir, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial, reduce
 from importlib import import_module, metadata, util
 from itertools import pairwise
-from operator import attrgetter, getitem, itemgetter
+from operator import getitem, itemgetter
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal, Self, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
-from filelock import FileLock, Timeout
-from gymnasium import Space, spaces
+from filelock import SoftFileLease, Timeout
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 from numpy import ndarray as Array
 from torch import Tensor, distributions, nn, optim
-from torch.utils._pytree import tree_map_only
+from torch.autograd.function import FunctionCtx
 from torch.utils.checkpoint import checkpoint as recompute_in_backward
 from torch.utils.tensorboard import SummaryWriter
 
-# ---- 1. The method ---------------------------------------------------------------------------------------------------
+if TYPE_CHECKING:
+    from distppo_tools.policy import Policy
 
-Json = dict[str, Any]
+Logs = dict[str, float]
+
 SCRIPT = "recurrent_ppo_modes"
 SOURCE = Path(globals().get("__file__", f"{SCRIPT}.py")).absolute()  # a notebook has no file
-NARROWING = 1.5  # over the run, the log std of Box actions falls by this much, besides what it learns
-# A setting that is None is fitted to the task. It gets this value, unless make_agent has another.
-USUAL: Json = dict(num_envs=32, update_epochs=4, gamma=0.99, gae_lambda=0.95, vf_coef=0.5, eval_episodes=32)
+
+# ---- 1. Settings ---------------------------------------------------------------------------------
 
 
 @dataclass
 class Args:
-    """Train recurrent PPO in one of three recurrent modes. Flags marked (tools) need the distppo_tools package."""
+    """Train recurrent PPO in one of three recurrent modes.
 
-    __slots__ = ("__dict__", "given")  # so that vars() holds only the settings
-    env_id: str = "CartPole-v1"  # Gymnasium id; module:Id imports the module first
-    seed: int = 1  # of the weights, the actions and the environments
-    total_timesteps: float = 200_000  # transitions to train on, rounded up to a whole rollout
-    num_envs: int | None = None  # parallel environments; 32, or 16 in a short run
-    num_steps: int = 64  # of each environment in a rollout
-    num_minibatches: int = 4  # gradient steps in an epoch; with a core, at most one for each sequence
-    update_epochs: int | None = None  # passes over each rollout; usually 4
-    learning_rate: float = 3e-3  # Adam's step size
-    anneal_lr: bool = True  # lower the learning rate and the entropy bonus linearly to zero, and narrow Box actions
-    gamma: float | None = None  # discount factor; usually 0.99, but for Box actions it follows the time limit
-    gae_lambda: float | None = None  # how far advantages and targets follow real rewards; usually 0.95
-    bootstrap_truncation: bool = True  # let values look past a time limit; never at gamma 1, where they would diverge
-    clip_coef: float = 0.2  # clip range of the policy's probability ratio
-    ent_coef: float = 0.01  # weight of the entropy bonus
-    vf_coef: float | None = None  # weight of the critics' loss; usually 0.5
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
-    target_kl: float | None = None  # end an update at the first minibatch whose KL divergence is above this
-    hidden_size: int = 64  # width of every layer
-    core: Literal["lstm", "gru", "ssm", "lru", "attention", "none"] = "lstm"  # the network's memory
-    initial_std: float = 0.6  # of Box actions before training, where 1 is half of their range
+    A default of None is fitted to the task before training, where the text says so.
+    Flags marked (tools) need the package distppo_tools.
+    """
 
-    recurrent_mode: Literal["cached", "truncated", "full"] = "full"  # how far back the gradient reaches
-    bptt_steps: int = 16  # window length in truncated mode; with --adaptive-bptt, the first one
-    burn_in_steps: int = 0  # steps replayed without gradient before each window, to refresh its stored state
-    adaptive_bptt: bool = False  # in truncated mode, fit the window to how far back the policy looks
-    gradient_checkpointing: bool = False  # recompute the core's and the critics' activations: less memory, more time
+    __slots__ = ("__dict__", "given")  # `given` names the fields that the caller has set
 
-    twin_critics: bool = True  # train two critics and trust the lower one
-    normalize_returns: bool = True  # let the critics predict (return - mean) / std
-    clip_range_vf: float | None = None  # turn value clipping on, with this width in the critics' units
-    vf_clip_reduction: Literal["per_critic", "joint"] = "per_critic"  # take the worse loss of each, or of their mean
+    # PPO
+    total_timesteps: float = 200_000
+    """environment steps to train on, rounded up to a whole rollout"""
+    num_envs: int | None = None
+    """parallel environments; fitted: 32, or 16 in a short run"""
+    num_steps: int = 64
+    """steps of each environment in a rollout"""
+    num_minibatches: int = 4
+    """gradient steps in an epoch; with a core, at most one for each sequence"""
+    update_epochs: int | None = None
+    """passes over each rollout; fitted: 4"""
+    learning_rate: float = 3e-3
+    """Adam's step size"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to zero"""
+    gamma: float | None = None
+    """discount factor; fitted: 0.99, but for Box actions it follows the time limit"""
+    gae_lambda: float | None = None
+    """how far advantages and targets follow real rewards; fitted: 0.95, or by the time limit"""
+    bootstrap_truncation: bool = True
+    """treat a time limit as an interruption, and not as the end of the task; off at gamma 1"""
+    clip_coef: float = 0.2
+    """clip range of the policy's probability ratio"""
+    ent_coef: float = 0.01
+    """weight of the entropy bonus"""
+    vf_coef: float | None = None
+    """weight of the critics' loss; fitted: 0.5"""
+    max_grad_norm: float = 0.5
+    """longer gradients are scaled down to this norm"""
+    target_kl: float | None = None
+    """end an update at the first minibatch whose KL divergence is above this"""
 
-    env_kwargs: str = "{}"  # keyword arguments for the environment, as one JSON object
-    env_wrappers: tuple[str, ...] = ()  # each a module:callable that takes an environment and returns one; in order
-    encoder: Literal["auto", "mlp", "cnn"] = "auto"  # what first sees the observation; auto takes a CNN for images
-    normalize_observations: bool = True  # standardise each number of a Box by its running mean and std
-    action_masks: bool = True  # obey an action_mask in the info or in a Dict observation, or an action_masks()
-    observe_reward: bool = False  # show the network its last reward
-    async_envs: bool = False  # give each environment its own process; pays only for slow ones (tools)
+    # The critics
+    twin_critics: bool = True
+    """train two critics, and trust the one with the lower mean"""
+    normalize_returns: bool = True
+    """let the critics predict (return - mean) / std"""
+    clip_range_vf: float | None = None
+    """turn value clipping on, with this width in the critics' units"""
+    vf_clip_reduction: Literal["per_critic", "joint"] = "per_critic"
+    """take the worse of the plain and the clipped loss for each critic, or for their mean"""
 
-    run_dir: str | None = None  # new or empty folder for the logs, checkpoint and summary; by default under runs/
-    exp_name: str = SOURCE.stem  # names the run's folder, and groups runs in a report
-    resume: bool = False  # continue the run in --run-dir; its settings become the defaults (tools)
-    init_from: str | None = None  # start a new run from this run's weights and statistics (tools)
-    device: Literal["auto", "cpu", "cuda"] = "auto"  # where the network runs; auto takes a GPU if there is one
-    threads: int = 1  # CPU threads for torch
-    log_info: tuple[str, ...] = ()  # keys of the info to log, as info/KEY
-    track: bool = False  # log to Weights & Biases too (tools)
-    wandb_project_name: str = "distppo"  # with --track
-    wandb_entity: str | None = None  # with --track: the team or user
+    # Backpropagation through time
+    recurrent_mode: Literal["cached", "truncated", "full"] = "full"
+    """how far back the gradient reaches"""
+    bptt_steps: int = 16
+    """length of a window in truncated mode; with --adaptive-bptt, the first length"""
+    burn_in_steps: int = 0
+    """steps replayed without gradient before each window, to refresh its stored state"""
+    adaptive_bptt: bool = False
+    """in truncated mode, keep fitting the window to how far back the policy looks"""
+    gradient_checkpointing: bool = False
+    """recompute the core's and the critics' activations: less memory, and more time"""
 
-    eval_episodes: int | None = None  # played after training; usually 32
-    eval_greedy: bool = False  # evaluate the likeliest action instead of sampling
-    eval_env_kwargs: str = "{}"  # laid over --env-kwargs in evaluations, for held-out settings
-    eval_every: float | None = None  # also evaluate every so many steps, and keep the best checkpoint in best/ (tools)
-    eval_only: bool = False  # evaluate the checkpoint in --run-dir and print the result as JSON (tools)
-    capture_video: bool = False  # record one episode of the final policy (tools)
+    # Departures from textbook PPO
+    advantage_memory: int = 10
+    """rollouts over which the advantages' std is averaged; 1 is off"""
+    return_memory: int = 10
+    """rollouts that the statistics of the return cover; 0 is the whole run"""
+    first_step_share: float = 0.05
+    """least share of the critics' loss that goes to episodes' first steps; 0 is off"""
+    anneal_ent: bool = True
+    """lower the entropy bonus linearly to zero"""
+    std_decay: float = 1.5
+    """over the run, the log std of Box actions falls by this, besides what it learns; 0 is off"""
+    bounds_coef: float = 0.01
+    """weight of a penalty on Box actions whose mean is out of bounds; 0 is off"""
+    noise_correlation: float = 0.0
+    """of a Box action's noise from one step to the next, in training; 0 is independent"""
+    observation_clip: Literal["soft", "hard"] = "soft"
+    """soft compresses outliers among the standardised inputs; hard is the usual clip at 10"""
+    settle_observations: float = 0.2
+    """after this share of the run, an input's statistics may only widen; 1 is off"""
 
-    def __new__(cls, *values: Any, **named: Any) -> Args:
-        args: Any = super().__new__(cls)
+    # The network
+    hidden_size: int = 64
+    """width of every layer"""
+    core: Literal["lstm", "gru", "ssm", "lru", "attention", "none"] = "lstm"
+    """the network's memory"""
+    encoder: Literal["auto", "mlp", "cnn"] = "auto"
+    """what first sees the observation; auto takes a CNN for images"""
+    initial_std: float = 0.6
+    """noise of Box actions before training, where 1 is half of their range"""
+    normalize_observations: bool = True
+    """standardise each number of a Box by its running mean and std"""
+    observe_reward: bool = False
+    """show the network its last reward"""
+
+    # The environment
+    env_id: str = "CartPole-v1"
+    """Gymnasium id; module:Id imports the module first"""
+    env_kwargs: str = "{}"
+    """keyword arguments for the environment, as one JSON object"""
+    env_wrappers: tuple[str, ...] = ()
+    """each a module:callable that takes an environment and returns one; applied in order"""
+    action_masks: bool = True
+    """obey an action_mask in the info or the observation, or an action_masks() method"""
+    native_envs: bool = False
+    """use the task's own vector form, such as Atari's; it is faster, and skips make_env"""
+    async_envs: bool = False
+    """give each environment its own process, which pays only for slow ones (tools)"""
+
+    # The run
+    seed: int = 1
+    """of the weights, the actions and the environments"""
+    device: str = "auto"
+    """as torch names it, such as cpu or cuda:1; auto takes a GPU for images and large runs"""
+    threads: int = 1
+    """CPU threads for torch"""
+    image_memory: float = 1.0
+    """GiB for an image encoder's activations; more are recomputed, which costs time"""
+    run_dir: str | None = None
+    """new or empty folder for the logs, checkpoint and summary; by default under runs/"""
+    exp_name: str = SOURCE.stem
+    """names the run's folder, and groups runs in a comparison"""
+    resume: bool = False
+    """continue the run in --run-dir, whose settings become the defaults (tools)"""
+    init_from: str | None = None
+    """start a new run from this run's weights and statistics (tools)"""
+    log_info: tuple[str, ...] = ()
+    """numbers of the info to log as info/KEY; a.b is the key b within a"""
+    track: bool = False
+    """log to Weights & Biases too (tools)"""
+    wandb_project_name: str = "distppo"
+    """with --track"""
+    wandb_entity: str | None = None
+    """with --track: the team or user"""
+
+    # Evaluation
+    eval_episodes: int | None = None
+    """episodes played after training; fitted: 32"""
+    eval_greedy: bool = False
+    """evaluate the likeliest action instead of sampling"""
+    eval_env_kwargs: str = "{}"
+    """laid over --env-kwargs in evaluations, for held-out settings"""
+    eval_every: float | None = None
+    """also evaluate every so many steps, and keep the best checkpoint in best/ (tools)"""
+    eval_only: bool = False
+    """evaluate the checkpoint in --run-dir, and print the result as JSON (tools)"""
+    capture_video: bool = False
+    """record one episode of the final policy (tools)"""
+
+    def __new__(cls, *values: object, **named: object) -> Self:
+        args = super().__new__(cls)
         args.given = frozenset(named)  # a resumed run takes all other settings from its checkpoint
         return args
 
     def __post_init__(self) -> None:
+        self.given: frozenset[str]
         check_args(self)
 
 
-def train(args: Args, callback: Callable[[int, Json], object] | None = None) -> Json:
-    """Train, evaluate and return the summary. PPO: Schulman et al. 2017, arxiv.org/abs/1707.06347."""
+class FittedArgs(Args):
+    """Tells a type checker that fit_defaults has filled these in."""
+
+    num_envs: int
+    update_epochs: int
+    gamma: float
+    gae_lambda: float
+    vf_coef: float
+
+
+def fit_defaults(args: Args, task: Task) -> FittedArgs:
+    """All that is chosen from the task. It happens once, and the run prints the result."""
+    chosen: dict = dict(num_envs=32, update_epochs=4, gamma=0.99, gae_lambda=0.95, vf_coef=0.5)
+    chosen["eval_episodes"] = EVAL_EPISODES
+    is_control = isinstance(task.action_space, spaces.Box)
+    if is_control and task.time_limit:
+        chosen |= fit_horizon(task.time_limit)
+    # One update moves the policy only so far, so a short run needs smaller rollouts.
+    wanted_updates = 187.5 if is_control else 93.75
+    if args.total_timesteps < wanted_updates * 32 * args.num_steps:
+        chosen["num_envs"] = 16
+    unset = {name: value for name, value in chosen.items() if getattr(args, name) is None}
+    fitted = cast(FittedArgs, replace(args, **unset))
+
+    if fitted.gamma == 1:  # undiscounted values that looked past a time limit would add up for ever
+        fitted.bootstrap_truncation = False
+    if fitted.device == "auto":  # a small network is faster on the CPU
+        is_large = task.pixels(args) > 0 or fitted.num_envs * args.hidden_size**2 >= 2**20
+        fitted.device = "cuda" if is_large and torch.cuda.is_available() else "cpu"
+    return fitted
+
+
+def fit_horizon(time_limit: int) -> dict[str, float]:
+    """Control looks ahead a fifth of an episode, but 40 to 200 steps.
+
+    Hansen et al. 2024, arxiv.org/abs/2310.16828.
+    """
+    horizon = min(max(time_limit / 5, 40), 200)
+    return {"gamma": 1 - 1 / horizon, "gae_lambda": 1 - 5 / horizon}
+
+
+# ---- 2. Training ---------------------------------------------------------------------------------
+
+
+def train(
+    args: Args,
+    callback: Callable[[int, Logs], object] | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> dict:
+    """Train, evaluate and return the summary. Schulman et al. 2017, arxiv.org/abs/1707.06347.
+
+    `callback(step, logs)` ends training by returning True. `callbacks` can reach the whole run.
+    """
     if args.eval_only:
         return tools("--eval-only").evaluate_saved(THIS, args)
-    with ExitStack() as cleanup:
-        needed = [flag(name) for name in NEED_TOOLS if getattr(args, name) != getattr(Args, name)]
-        run = (tools(needed[0]).extended_run(THIS) if needed else Run)(args, cleanup)  # it saves however the run ends
-        agent = run.agent
-        seed = cleanup.enter_context(isolated(agent.args, 1, agent.global_step))
-        with closing(make_envs(agent.args, agent.args.num_envs)) as envs:
-            collector = agent.Collector(agent, envs.num_envs, seed, evaluating=False)
-            collector.observe(*envs.reset(seed=seed))
-            run.start()
-            while (progress := agent.global_step / agent.args.total_timesteps) < 1:
-                # Anneal the learning rate, the entropy bonus and the action noise.
-                agent.anneal(1 - progress if agent.args.anneal_lr else 1.0)
-                for group in run.optimizer.param_groups:
-                    group["lr"] = group.setdefault("initial_lr", group["lr"]) * agent.annealing
 
-                # Play, compute advantages and targets, then optimise the policy and the critics.
-                rollout = collect_rollout(collector, envs, agent.args.num_steps)
-                episodes = finished_episodes(rollout, agent.args.gamma)
-                batch, logs = make_batch(agent, rollout, collector.peek())
-                logs |= update(agent, run.optimizer, batch)
-                logs |= adapt_window(agent, batch)
+    with ExitStack() as cleanup:  # the run saves, however this block ends
+        run = Run(args, callbacks, cleanup)
+        agent = run.agent
+        args = agent.args
+        with closing(run.envs) as envs:
+            for each in run.callbacks:
+                each.on_start(run)
+            seed = cleanup.enter_context(isolated(args, TRAINING_STREAM, agent.global_step))
+            collector = agent.Collector(agent, envs.num_envs, seed, evaluating=False)
+            collector.reset(envs)
+            run.start()
+
+            while agent.global_step < args.total_timesteps:
+                agent.anneal(agent.global_step / args.total_timesteps)
+                if args.anneal_lr:
+                    for group in run.optimizer.param_groups:
+                        initial_lr = group.setdefault("initial_lr", group["lr"])
+                        group["lr"] = (1 - agent.progress) * initial_lr
+
+                rollout = collector.collect(envs, args.num_steps)
+                episodes = finished_episodes(rollout)
+                targets, logs = make_targets(agent, rollout, collector.next_features())
+                logs |= update(agent, run.optimizer, rollout, targets)
+                logs |= adapt_window(agent, rollout)
                 logs |= agent.after_update(rollout, episodes)
                 agent.global_step += int(rollout.valid.sum())
 
-                # Log and save. A callback that returns True ends training early.
-                run.record(episodes, logs)
-                if callback and callback(agent.global_step, logs):
+                run.record(rollout, episodes, logs)
+                del rollout  # or its images would be held beside those of the next
+                for each in run.callbacks:
+                    each.on_update(run, logs)
+                if callback is not None and callback(agent.global_step, logs):
                     break
+
+        if run.writer is None:  # a finished run was resumed, and had nothing left to do
+            return json.loads((run.folder / "summary.json").read_text())
+        for each in run.callbacks:
+            each.on_end(run)
         return run.finish()
 
 
-def collect_rollout(collector: Collector, envs: gym.vector.VectorEnv, num_steps: int) -> Batch:
-    """Play on from where the last rollout stopped. Any array [N, ...] that you add to a step reaches ppo_loss."""
-    for t in range(num_steps):
-        step = collector.step(envs)
-        if t == 0:  # stacking a list of steps would hold each image twice
-            rollout = step.map(lambda x: np.empty((num_steps, *x.shape), x.dtype))
-        for name, x in vars(step).items():
-            np.copyto(vars(rollout)[name][t], x, casting="safe")
-    return rollout
+@dataclass
+class Rollout:
+    """What happened. Every tensor begins with the axes [T, N].
+
+    Gymnasium spends the step after an episode's end on the reset. That step is not `valid` and has
+    no loss, but it shows the final observation, whose value is the bootstrap at a time limit.
+    """
+
+    observation: list[Tensor]  # one for each part of a Dict or Tuple
+    context: Tensor  # the network's other inputs, such as its last action
+    allowed: Tensor  # the action mask
+    state: Tensor  # the core's, before the step
+    features: Tensor  # [T, N, H]
+    actions: Tensor
+    log_probs: Tensor
+    rewards: Tensor
+    terminated: Tensor
+    done: Tensor  # terminated, or cut off by a time limit
+    valid: Tensor
+
+    # The episode before this step. On the reset step, these are its totals.
+    time: Tensor
+    discounted_return: Tensor
+    score: Tensor  # the sum of the rewards, or the task's own score once it reports one
+    game_over: Tensor  # true on the reset step, unless only a life was lost
+    info: Tensor  # [T, N, keys of --log-info], with NaN where one is missing
+
+
+@dataclass
+class Targets:
+    """What the update learns from. It is fixed before the first gradient step."""
+
+    advantages: Tensor  # [T, N]
+    returns: Tensor  # [T, N], in the critics' units
+    old_predictions: Tensor  # [T, N, C], around which each critic is clipped
+    critic_weights: Tensor  # [T, N]
 
 
 @torch.no_grad()
-def make_batch(agent: Agent, rollout: Batch, last: Batch) -> tuple[Batch, Json]:
-    """A rollout as tensors, with advantages and targets. `last` is the step that would come next."""
+def make_targets(agent: Agent, rollout: Rollout, next_features: Tensor) -> tuple[Targets, Logs]:
     args = agent.args
     valid = rollout.valid
-    features = agent.tensor(np.concatenate([rollout.features, last.features[None]]))  # [T + 1, N, H]
-    terminal = rollout.terminated if args.bootstrap_truncation and args.gamma < 1 else rollout.done
+    terminal = rollout.terminated if args.bootstrap_truncation else rollout.done
+    features = torch.cat([rollout.features, next_features[None]])  # [T + 1, N, H]
+    values = agent.predict(features)  # [T + 1, N], from the lower critic and in reward units
 
-    # Advantages for the actor and lambda-returns for the critics, both from the lower critic and in reward units.
-    values = agent.predict(features)  # [T + 1, N]
     advantages = gae(rollout.rewards, values, terminal, rollout.done, args.gamma, args.gae_lambda)
-    returns = values[:-1] + advantages
+    returns = values[:-1] + advantages  # the lambda-returns
     logs = describe_advantages(advantages[valid], values[:-1][valid])
-    advantages = agent.objective(advantages, rollout, last, values)
+    advantages = agent.objective(advantages, rollout, features)
 
-    # The critics predict (return - mean) / std, so that neither the loss nor the clip depends on the unit of reward.
+    # The critics predict (return - mean) / std, so that no loss depends on the unit of reward.
     old_units = agent.units()
-    agent.return_stats.update(returns[valid].ravel(), memory=10 * returns.size)  # early returns may be far larger
+    memory = args.return_memory * returns.numel()  # early returns can be far larger than later ones
+    agent.return_stats.update(returns[valid].flatten(), memory or math.inf)
     mean, std = agent.units()
-    batch = rollout.map(agent.tensor)
-    batch.targets = agent.tensor((returns - mean) / (std or 1)).float()  # the std is 0 until the first reward
+    returns = ((returns - mean) / (std or 1)).float()  # the std is 0 until the first reward
     popart(agent.critics, old_units, (mean, std))
-    batch.old_predictions = agent.critics(batch.features)  # [T, N, C]
 
-    advantages = normalize_advantages(advantages, valid, agent.return_stats.std, agent.advantage_stats)
+    advantages = normalize_advantages(
+        advantages, valid, agent.return_stats.std, agent.advantage_stats, args.advantage_memory
+    )
     if not advantages.any():
         logs["warn/advantages_uniform_skipped_normalization"] = 1
-    batch.advantages = agent.tensor(advantages).float()
-    batch.old_log_probs, _ = agent.actions.log_prob_and_entropy(batch.outputs, batch.actions)
-    batch.critic_weights = agent.tensor(critic_weights(valid, rollout.time == 0)).float()
-    return batch, logs
+    targets = Targets(
+        advantages=advantages.float(),
+        returns=returns,
+        old_predictions=agent.critics(rollout.features),
+        critic_weights=critic_weights(valid, rollout.time == 0, args.first_step_share),
+    )
+    return targets, logs
 
 
-def update(agent: Agent, optimizer: optim.Optimizer, batch: Batch) -> Json:
+def update(agent: Agent, optimizer: optim.Optimizer, rollout: Rollout, targets: Targets) -> Logs:
     """Train on one rollout. A minibatch holds whole windows, so that the core can replay them."""
     args = agent.args
     length = window_length(agent)
-    windows = torch.cartesian_prod(torch.arange(0, args.num_steps, length), torch.arange(args.num_envs))  # [S, 2]
-    minibatches = min(args.num_minibatches, len(windows))
-    records: list[Json] = []
+    starts = torch.arange(0, args.num_steps, length, device=agent.device)
+    windows = torch.cartesian_prod(starts, torch.arange(args.num_envs, device=agent.device))
+
+    records: list[dict] = []
     for _ in range(args.update_epochs):
-        for chosen in windows[torch.randperm(len(windows))].to(agent.device).tensor_split(minibatches):
-            state = burn_in(agent, batch, chosen, args.burn_in_steps if length < args.num_steps else 0)
-            loss, log_ratio, logs = ppo_loss(agent, cut_windows(batch, chosen, length), state)
+        shuffled = windows[torch.randperm(len(windows), device=agent.device)]
+        for chosen in shuffled.tensor_split(min(args.num_minibatches, len(windows))):
+            cut = partial(cut_windows, windows=chosen, length=length)
+            minibatch = map_fields(cut, rollout)
+            if args.burn_in_steps and length < args.num_steps:
+                minibatch.state[0] = burn_in(agent, rollout, chosen, args.burn_in_steps)
+            loss, log_ratio, logs = ppo_loss(agent, minibatch, map_fields(cut, targets))
             if args.target_kl and records and args.target_kl < logs["approx_kl"] < math.inf:
                 return describe_update(records)
             records.append(logs | gradient_step(agent, optimizer, loss, log_ratio))
@@ -234,59 +430,87 @@ def update(agent: Agent, optimizer: optim.Optimizer, batch: Batch) -> Json:
 def window_length(agent: Agent) -> int:
     """All that tells the three modes apart."""
     args = agent.args
-    if args.core == "none" and args.num_minibatches > args.num_envs:  # without memory, a step is a whole sequence
+    if args.recurrent_mode == "cached" or agent.core is None:
         return 1
-    truncated = agent.facts.get("bptt_steps", args.bptt_steps) if args.adaptive_bptt else args.bptt_steps
-    return min({"cached": 1, "truncated": truncated, "full": args.num_steps}[args.recurrent_mode], args.num_steps)
+    if args.recurrent_mode == "full":
+        return args.num_steps
+    length = args.bptt_steps
+    if args.adaptive_bptt:
+        length = agent.facts.get("bptt_steps", length)
+    return min(length, args.num_steps)
 
 
-def cut_windows(batch: Batch, windows: Tensor, length: int) -> Batch:
-    """Cut windows [S, 2], each a first step and an environment, out of a batch: [T, N, ...] -> [length, S, ...]."""
-    num_steps, num_envs = batch.valid.shape
-    steps = windows[:, 0] + torch.arange(length, device=windows.device)[:, None]  # [length, S]
-    rows = (steps.clamp(max=num_steps - 1) * num_envs + windows[:, 1]).flatten()
-    cut = batch.map(lambda x: x.flatten(0, 1).index_select(0, rows).unflatten(0, steps.shape))
-    cut.valid = cut.valid & (steps < num_steps)  # the last window may hang over the rollout's end
-    cut.critic_weights = cut.critic_weights * cut.valid
+def cut_windows(x: Tensor, windows: Tensor, length: int) -> Tensor:
+    """[T, N, ...] -> [length, S, ...], for windows [S, 2] of a first step and an environment.
+
+    The last window may hang over the rollout's end. There, each number of a step [T, N] is zero,
+    so those steps are not `valid` and have no weight.
+    """
+    num_steps, num_envs = x.shape[:2]
+    starts, envs = windows.T
+    steps = starts + torch.arange(length, device=x.device)[:, None]  # [length, S]
+    rows = steps.clamp(max=num_steps - 1) * num_envs + envs
+    cut = x.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    if num_steps % length and x.dim() == 2:
+        cut = cut * (steps < num_steps)
     return cut
 
 
 @torch.no_grad()
-def burn_in(agent: Agent, batch: Batch, windows: Tensor, count: int) -> Tensor:
-    """Replay the `count` steps before each window, for a fresher first state. openreview.net/forum?id=r1lyTjAqYX."""
+def burn_in(agent: Agent, rollout: Rollout, windows: Tensor, count: int) -> Tensor:
+    """Replay the `count` steps before each window, for a fresher first state [S, state size].
+
+    Kapturowski et al. 2019, openreview.net/forum?id=r1lyTjAqYX.
+    """
     starts, envs = windows.T
-    state = batch.state[(starts - count).clamp(min=0), envs]  # [S, state size]
-    for back in range(min(count, len(batch.state) - 1), 0, -1):
-        step = batch.map(itemgetter(((starts - back).clamp(min=0), envs)))
-        advanced = agent.features(step, state)[1] * step.valid[:, None]
-        state = torch.where(starts[:, None] >= back, advanced, state)  # nothing precedes the rollout's first step
+    state = rollout.state[(starts - count).clamp(min=0), envs]
+    for back in range(min(count, len(rollout.state) - 1), 0, -1):
+        step = map_fields(itemgetter(((starts - back).clamp(min=0), envs)), rollout)
+        _, advanced = agent.step(step.observation, step.context, state)
+        exists = starts[:, None] >= back  # nothing precedes the rollout's first step
+        state = torch.where(exists, advanced * step.valid[:, None], state)
     return state
 
 
+GROW_ABOVE = 0.1  # share of the policy's variance that comes from before its window
+SHRINK_BELOW = 0.03  # far enough below that for noise not to toss the length about
+
+
 @torch.no_grad()
-def adapt_window(agent: Agent, batch: Batch) -> Json:
-    """Lengthen the window while the policy still leans on what came before it, and shorten it once it does not."""
+def adapt_window(agent: Agent, rollout: Rollout) -> Logs:
+    """Lengthen the window while the policy leans on what came before it, and else shorten it."""
     args = agent.args
     length = window_length(agent)
     if not (args.adaptive_bptt and args.recurrent_mode == "truncated"):
         return {"train/bptt_steps": length}
-    starts = torch.arange(0, args.num_steps - length + 1, length)
-    windows = cut_windows(batch, torch.cartesian_prod(starts, torch.arange(args.num_envs)).to(agent.device), length)
+    starts = torch.arange(0, args.num_steps - length + 1, length, device=agent.device)
+    windows = torch.cartesian_prod(starts, torch.arange(args.num_envs, device=agent.device))
+    real = map_fields(partial(cut_windows, windows=windows, length=length), rollout)
 
-    # The share of the policy's variance at the windows' last step that goes if all start from the same state. The
-    # gradient at that state would say only that the core can remember, and not that the policy uses what it does.
-    states = windows.state[0], windows.state[0].mean(0).expand_as(windows.state[0])
-    unmasked = torch.ones_like(windows.masks[-1])
-    outputs, blind = (agent.policy(agent.features(windows, state)[0][-1], unmasked) for state in states)
+    # Measure what the policy loses at a window's end if all windows start from the same state. A
+    # gradient would say only that the core can remember, and not that the policy makes use of it.
+    blind = replace(real, state=real.state.mean(1, keepdim=True).expand_as(real.state))
+    unmasked = torch.ones_like(real.allowed[-1])
+    outputs = agent.policy(agent.replay(real)[-1], unmasked)
+    lost = outputs - agent.policy(agent.replay(blind)[-1], unmasked)
     deviations = outputs - outputs.mean(0)
-    share = float((((outputs - blind) * deviations).sum() / deviations.square().sum()).nan_to_num(0))
-    change = max(1, length // 4) * ((share > 0.1) - (share < 0.03))
-    agent.facts["bptt_steps"] = min(max(length + change, 1), args.num_steps)
+    share = float(((lost * deviations).sum() / deviations.square().sum()).nan_to_num(0))
+
+    change = max(1, length // 4)
+    if share > GROW_ABOVE:
+        agent.facts["bptt_steps"] = min(length + change, args.num_steps)
+    elif share < SHRINK_BELOW:
+        agent.facts["bptt_steps"] = max(length - change, 1)
     return {"train/bptt_steps": length, "train/memory_share": share}
 
 
-def run_checkpointed(core: nn.Module, x: Tensor, state: Tensor, reset: Tensor) -> tuple[Tensor, Tensor]:
-    """Run a core in chunks of sqrt(T) steps, and keep only the states between chunks for the backward pass."""
+def run_checkpointed(
+    core: nn.Module, x: Tensor, state: Tensor, reset: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Run a core in chunks of sqrt(T) steps, and keep only the states between them.
+
+    Chen et al. 2016, arxiv.org/abs/1604.06174.
+    """
     size = math.ceil(math.sqrt(len(x)))
     outputs = []
     for x_chunk, reset_chunk in zip(x.split(size), reset.split(size), strict=True):
@@ -296,375 +520,396 @@ def run_checkpointed(core: nn.Module, x: Tensor, state: Tensor, reset: Tensor) -
     return torch.cat(outputs), state
 
 
-def ppo_loss(agent: Agent, batch: Batch, state: Tensor) -> tuple[Tensor, Tensor, Json]:
-    """The loss of sequences that start in the core's `state`, their log probability ratios, and their logs."""
+def ppo_loss(
+    agent: Agent, rollout: Rollout, targets: Targets
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """The loss of a minibatch, its log probability ratios, and its logs."""
     args = agent.args
-    features, _ = agent.features(batch, state)  # [T, N, H]
-    outputs = agent.policy(features, batch.masks)
-    log_probs, entropy = agent.actions.log_prob_and_entropy(outputs, batch.actions)
-    log_ratio = (log_probs - batch.old_log_probs) * batch.valid
-    surrogate = policy_loss(log_ratio, batch.advantages, args.clip_coef)
+    features = agent.replay(rollout)  # [T, N, H]
+
+    outputs = agent.policy(features, rollout.allowed)
+    log_probs, entropy = agent.actions.log_prob_and_entropy(outputs, rollout.actions)
+    log_ratio = (log_probs - rollout.log_probs) * rollout.valid
+    surrogate = policy_loss(log_ratio, targets.advantages, args.clip_coef)
     bonus = agent.exploration_bonus(outputs, entropy)
-    plain, clipped, moved = agent.critics.losses(agent.critics(features), batch.old_predictions, batch.targets)
+
+    new = agent.critics(features)
+    plain, clipped, moved = agent.critics.losses(new, targets.old_predictions, targets.returns)
     value = value_loss(plain, clipped, args.vf_clip_reduction)
-    losses = (surrogate - bonus) * batch.valid + args.vf_coef * value * batch.critic_weights
 
-    terms = dict(policy_loss=surrogate, value_loss=value, entropy=entropy)  # any term [T, N] here is logged
-    logs = describe_loss(agent, batch, terms, log_ratio, plain.maximum(clipped), moved)
-    return losses.sum() / batch.valid.sum().clamp(min=1), log_ratio.detach(), logs
+    losses = (surrogate - bonus) * rollout.valid + args.vf_coef * value * targets.critic_weights
+
+    # Any term [T, N] that you add here is logged under train/.
+    terms = {
+        "policy_loss": surrogate,
+        "value_loss": value,
+        "entropy": entropy,
+        "approx_kl": log_ratio.expm1() - log_ratio,  # joschu.net/blog/kl-approx.html
+        "clip_fraction": log_ratio.expm1().abs() > args.clip_coef,
+        "vf_clip_fraction": moved.float().mean(-1),
+        "twin_gap": targets.old_predictions.diff().abs().sum(-1),
+    }
+    for number, loss in enumerate(plain.maximum(clipped).unbind(-1), start=1):
+        terms[f"twin_critic_{number}_loss"] = loss
+    loss = losses.sum() / rollout.valid.sum().clamp(min=1)
+    return loss, log_ratio.detach(), valid_means(terms, rollout.valid)
 
 
-def gradient_step(agent: Agent, optimizer: optim.Optimizer, loss: Tensor, log_ratio: Tensor) -> Json:
-    """One step with a NaN would spoil every weight, so it is skipped. So is a ratio of 0 or inf that the clip hides."""
+def gradient_step(
+    agent: Agent, optimizer: optim.Optimizer, loss: Tensor, log_ratio: Tensor
+) -> Logs:
+    """One step with a NaN would spoil every weight, so such a step is skipped and counted."""
     optimizer.zero_grad()
     loss.backward()
-    core_norm = math.hypot(*(p.grad.norm() for p in agent.core.parameters() if p.grad is not None)) if agent.core else 0
+    core = agent.core.parameters() if agent.core else []
+    core_norm = nn.utils.get_total_norm([p.grad for p in core if p.grad is not None])
     trained = [p for group in optimizer.param_groups for p in group["params"]]
-    norm = nn.utils.clip_grad_norm_(trained, agent.args.max_grad_norm)
-    if not torch.isfinite(loss + norm + log_ratio.sum()):
-        return dict(nans=int(log_ratio.isnan().sum()), infs=int(log_ratio.isinf().sum()))
+    total_norm = nn.utils.clip_grad_norm_(trained, agent.args.max_grad_norm)
+
+    # The clip can hide an infinite ratio from the loss, so the ratio is checked as well.
+    # One read serves for all numbers, because each read makes a GPU wait.
+    checked = [total_norm, core_norm.to(loss), log_ratio.abs().max(), loss.detach()]
+    numbers = torch.stack(checked).tolist()
+    if not math.isfinite(sum(numbers)):
+        return {"nans": int(log_ratio.isnan().sum()), "infs": int(log_ratio.isinf().sum())}
     optimizer.step()
-    return dict(grad_norm=norm.item(), recurrent_grad_norm=core_norm, replay_error=log_ratio.abs().max().item())
+    return {"grad_norm": numbers[0], "recurrent_grad_norm": numbers[1], "replay_error": numbers[2]}
 
 
 def make_optimizer(agent: Agent) -> optim.Optimizer:
     return optim.Adam(agent.parameters(), agent.args.learning_rate, eps=1e-5, fused=True)
 
 
-def fit_horizon(time_limit: int) -> Json:
-    """Control looks ahead a fifth of an episode, and 40 to 200 steps. Hansen et al. 2024, arxiv.org/abs/2310.16828."""
-    gamma = 1 - 5 / min(max(time_limit, 200), 1000)
-    return dict(gamma=gamma, gae_lambda=1 - 5 * (1 - gamma))
+# ---- 3. The equations ----------------------------------------------------------------------------
 
 
-def gae(rewards: Array, values: Array, terminal: Array, done: Array, gamma: float, lam: float) -> Array:
-    """A_t = r_t + gamma V_(t+1) - V_t + gamma lambda A_(t+1). Schulman et al. 2016, arxiv.org/abs/1506.02438."""
-    advantages = rewards + gamma * values[1:] * ~terminal - values[:-1]  # a time limit is `done`, but not `terminal`
+def gae(
+    rewards: Tensor, values: Tensor, terminal: Tensor, done: Tensor, gamma: float, lam: float
+) -> Tensor:
+    """A_t = r_t + gamma V_(t+1) - V_t + gamma lambda A_(t+1), where `values` has T + 1 rows.
+
+    A time limit is `done` but not `terminal`: it cuts the sum, and keeps the next value.
+    Schulman et al. 2016, arxiv.org/abs/1506.02438.
+    """
+    advantages = rewards + gamma * values[1:] * ~terminal - values[:-1]
     for t in reversed(range(len(rewards) - 1)):
         advantages[t] += gamma * lam * advantages[t + 1] * ~done[t]
     return advantages
 
 
-def normalize_advantages(advantages: Array, valid: Array, return_std: float, stds: RunningStats | None = None) -> Array:
-    """Divide by the mean std of about ten rollouts, so that one with a rare large loss keeps its larger weight."""
-    chosen = advantages[valid]
-    if len(chosen) < 2 or chosen.std() <= 1e-6 * return_std:
-        return np.zeros_like(advantages)  # dividing would turn rounding errors into a learning signal
-    stds = stds or RunningStats()
-    stds.update(chosen.std(keepdims=True), memory=10)
-    return (advantages - chosen.mean()) / float(stds.mean) * valid
+def normalize_advantages(
+    advantages: Tensor, valid: Tensor, return_std: float, stds: RunningStats, memory: int
+) -> Tensor:
+    """Centre the advantages, and divide by their std, averaged over the last `memory` rollouts.
+
+    With its own std, a quiet rollout would count as much as one with a rare, large loss.
+    """
+    samples = advantages[valid]
+    if len(samples) < 2 or samples.std(correction=0) <= 1e-6 * return_std:
+        # All are equal, and the division would turn rounding errors into a learning signal.
+        return torch.zeros_like(advantages)
+    stds.update(samples.std(correction=0)[None], memory)
+    return (advantages - samples.mean()) / stds.mean * valid
 
 
-def critic_weights(valid: Array, first: Array) -> Array:
-    """First steps are rare, but predict the whole episode's return, so together they get at least 5% of the loss."""
-    return np.where(first, max(1, 0.05 * valid.sum() / max(1, first.sum())), valid)
+def critic_weights(valid: Tensor, first: Tensor, share: float) -> Tensor:
+    """First steps are rare, but they predict the whole episode, so they get at least this share."""
+    weight = share * valid.sum() / first.sum().clamp(min=1)
+    return torch.where(first, weight.clamp(min=1), valid)
 
 
 def policy_loss(log_ratio: Tensor, advantages: Tensor, clip_coef: float) -> Tensor:
+    """PPO's clipped surrogate."""
     ratio = log_ratio.exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantages)
+    clipped_ratio = ratio.clamp(1 - clip_coef, 1 + clip_coef)
+    return -torch.minimum(ratio * advantages, clipped_ratio * advantages)
 
 
 def value_loss(plain: Tensor, clipped: Tensor, reduction: str) -> Tensor:
-    """The worse loss, so that moving past the clip earns nothing. [..., C] -> [...]. arxiv.org/abs/2005.12729."""
+    """The worse of the two losses [..., C], so that moving past the clip earns nothing.
+
+    Engstrom et al. 2020, arxiv.org/abs/2005.12729.
+    """
     if reduction == "joint":
         return torch.maximum(plain.mean(-1), clipped.mean(-1))
     return torch.maximum(plain, clipped).mean(-1)
 
 
-def popart(critics: Critics, old_units: tuple[float, float], new_units: tuple[float, float]) -> None:
-    """Rewrite the last layers for a new (mean, std), so that no prediction moves. arxiv.org/abs/1602.07714."""
+def popart(critics: Critics, old_units: Units, new_units: Units) -> None:
+    """Rewrite the last layers for a new mean and std of the return, so that no prediction moves.
+
+    Van Hasselt et al. 2016, arxiv.org/abs/1602.07714.
+    """
     old_mean, old_std = old_units
     mean, std = new_units
-    if old_std:  # an untrained critic has no predictions to keep
-        for *_, layer in critics.heads:
-            layer.weight.data.mul_(old_std / std)
-            layer.bias.data.mul_(old_std / std).add_((old_mean - mean) / std)
+    if old_std == 0 or std == 0:  # an untrained critic has no predictions to keep
+        return
+    for layer in critics.output_layers():
+        layer.weight.data *= old_std / std
+        layer.bias.data *= old_std / std
+        layer.bias.data += (old_mean - mean) / std
+
+
+# ---- 4. The network ------------------------------------------------------------------------------
+
+Units = tuple[float, float]  # (mean, std): a critic's output y is a return of mean + std * y
+
+
+class Agent(nn.Module):
+    """observation -> encoder -> core, with a skip connection -> one actor and the critics."""
+
+    EXTRA_INPUTS = 0  # numbers that a subclass's Collector adds to the context
+
+    def __init__(self, args: FittedArgs, task: Task) -> None:
+        super().__init__()
+        self.args = args
+        self.task = task
+        self.Collector = Collector
+        self.device = torch.device(args.device)
+        self.global_step = 0
+        self.progress = 0.0  # from 0 to 1 over the run
+        self.facts: dict = {}  # what the environment has shown, saved with the weights
+        self.kept: dict = {}  # saved too, for your own tensors and plain values
+        self.return_stats = RunningStats()
+        self.reward_stats = RunningStats()
+        self.advantage_stats = RunningStats()
+
+        self.actions: BoxActions | DiscreteActions
+        if isinstance(task.action_space, spaces.Box):
+            self.actions = BoxActions(task.action_space, args.initial_std)
+        else:
+            self.actions = DiscreteActions(task.action_space)
+        self.observation_encoder = ObservationEncoder(task, args)
+        width = args.hidden_size
+        seen = self.observation_encoder.width
+        remembered = 0 if args.core == "none" else self.actions.width
+        self.last_action = slice(seen, seen + remembered)  # its place among the inputs
+        inputs = seen + remembered + int(args.observe_reward) + self.EXTRA_INPUTS
+        self.encoder = linear(inputs, width, gain=math.sqrt(2 * max(1, width / inputs)))
+        nn.init.zeros_(self.encoder.weight[:, self.last_action])  # the first actions are only noise
+        nn.init.normal_(self.encoder.bias, std=0.5)  # or LayerNorm could not tell x from 2x
+        self.core = None if args.core == "none" else CORES[args.core](width, args.num_steps)
+        self.actor = nn.Sequential(
+            linear(width, width),
+            nn.LayerNorm(width, elementwise_affine=False),
+            nn.ReLU(),
+            linear(width, self.actions.width * self.actions.OUTPUTS, gain=0.01),
+        )
+        self.critics = Critics(args)
+        if self.device.type == "mps":  # Apple's GPUs have no float64 for the statistics
+            self.float()
+        self.to(self.device)
+
+    def context(self, last_action: Tensor, last_reward: Tensor) -> Tensor:
+        """The inputs besides the observation. The last action is a memory, so it needs a core."""
+        context = last_action if self.core else last_action[:, :0]
+        if self.args.observe_reward:
+            unit = math.hypot(self.reward_stats.mean, self.reward_stats.std) or math.inf
+            context = torch.cat([context, (last_reward[:, None] / unit).asinh().float()], dim=-1)
+        return context
+
+    def encode(self, observation: list[Tensor], context: Tensor) -> Tensor:
+        return self.encoder(torch.cat([self.observation_encoder(observation), context], -1)).relu()
+
+    def step(
+        self, observation: list[Tensor], context: Tensor, state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """For acting: the features [N, H] of one step, and the core's next state."""
+        x = self.encode(observation, context)
+        if self.core is None:
+            return x, state
+        recalled, state = self.core.step(x, state)
+        return x + recalled, state
+
+    def replay(self, rollout: Rollout) -> Tensor:
+        """For learning: the features [T, N, H] of whole sequences, with their gradient."""
+        steps = [part.flatten(0, 1) for part in rollout.observation]
+        x = self.encode(steps, rollout.context.flatten(0, 1)).unflatten(0, rollout.valid.shape)
+        if self.core is None:
+            return x
+        core: Callable = self.core
+        if self.args.gradient_checkpointing and x.requires_grad:
+            core = partial(run_checkpointed, self.core)
+        recalled, _ = core(x, rollout.state[0], (~rollout.valid).float())
+        return x + recalled
+
+    def policy(self, features: Tensor, allowed: Tensor) -> Tensor:
+        """The logits of discrete actions, or what BoxActions.distribution takes."""
+        return self.actor(features).where(allowed, -1e9)  # -inf would make the entropy NaN
+
+    @torch.no_grad()
+    def predict(self, features: Tensor) -> Tensor:
+        """The lower critic's expected return, in reward units."""
+        mean, std = self.units()
+        return mean + std * self.critics.lower(features).to(self.return_stats.mean)
+
+    def units(self) -> Units:
+        if self.args.normalize_returns:
+            return float(self.return_stats.mean), self.return_stats.std
+        return 0.0, 1.0
+
+    def anneal(self, progress: float) -> None:
+        """The gradient alone would leave Box actions too noisy, so their std also decays."""
+        self.progress = progress
+        self.actions.noise_offset = -self.args.std_decay * progress
+
+    def exploration_bonus(self, outputs: Tensor, entropy: Tensor) -> Tensor:
+        bonus = self.args.ent_coef * entropy
+        if self.args.anneal_ent:
+            bonus = (1 - self.progress) * bonus
+        if isinstance(self.actions, BoxActions):
+            bonus = bonus - self.args.bounds_coef * self.actions.overshoot(outputs)
+        return bonus
+
+    def objective(self, advantages: Tensor, rollout: Rollout, features: Tensor) -> Tensor:
+        """The advantages that the policy follows. Override it to maximise other than the mean."""
+        return advantages
+
+    def after_update(self, rollout: Rollout, episodes: Episodes) -> Logs:
+        """Input statistics change only now, so that the update has replayed what acting saw."""
+        may_narrow = self.progress <= self.args.settle_observations
+        self.observation_encoder.update(rollout, may_narrow)
+        self.reward_stats.update(rollout.rewards[rollout.valid])
+        return {"train/return_std": self.return_stats.std}
+
+    def evaluate(self) -> dict:
+        if self.args.eval_episodes == 0:
+            return {"eval": None}
+        return {"eval": describe_episodes(self, play_episodes(self))}
+
+    def tensor(self, values: Array | Tensor) -> Tensor:
+        """The same values on the agent's device."""
+        x = torch.as_tensor(values)
+        return x.to(self.return_stats.mean if x.dtype == torch.float64 else self.device)
 
 
 class Critics(nn.Module):
-    """One or two heads, each with the expected return in normalised units."""
+    """One or two heads. Each predicts the expectation of (return - mean) / std."""
+
+    PIECE = 512  # steps at a time under --gradient-checkpointing, or the heads outweigh the core
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.args = args
-        bodies = (make_critic(args.hidden_size) for _ in range(1 + args.twin_critics))
-        self.heads: Any = nn.ModuleList(x.append(linear(args.hidden_size, 1, 0.01)) for x in bodies)
+        self.heads = nn.ModuleList()
+        for _ in range(2 if args.twin_critics else 1):
+            head = make_critic(args.hidden_size)
+            self.heads.append(head.append(linear(args.hidden_size, 1, gain=0.01)))
 
     def values(self, features: Tensor) -> Tensor:
-        return torch.cat([head(features) for head in self.heads], -1)  # [..., C]
+        return torch.cat([head(features) for head in self.heads], dim=-1)  # [..., C]
 
     def forward(self, features: Tensor) -> Tensor:
         if not (self.args.gradient_checkpointing and features.requires_grad):
             return self.values(features)
-        pieces = features.flatten(end_dim=-2).split(512)  # or the heads would outweigh a checkpointed core
-        values = [recompute_in_backward(self.values, piece, use_reentrant=False) for piece in pieces]
+        pieces = features.flatten(end_dim=-2).split(self.PIECE)
+        values = [recompute_in_backward(self.values, x, use_reentrant=False) for x in pieces]
         return torch.cat(values).unflatten(0, features.shape[:-1])
 
+    def output_layers(self) -> list[nn.Linear]:
+        return [cast(nn.Linear, list(head.children())[-1]) for head in self.heads]
+
     def lower(self, features: Tensor) -> Tensor:
-        """The lower of the predictions. arxiv.org/abs/1802.09477."""
+        """The lower of the predictions. Fujimoto et al. 2018, arxiv.org/abs/1802.09477."""
         return self(features).amin(-1)
 
-    def losses(self, new: Tensor, old: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each critic's plain loss, its loss when clipped around its own old prediction, and whether that moved it."""
+    def losses(self, new: Tensor, old: Tensor, returns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each critic's plain loss, its clipped loss, and whether the clip moved it. [..., C]."""
         delta = self.args.clip_range_vf
         clipped = new if delta is None else new.clamp(old - delta, old + delta)
-        return (new - targets[..., None]).square(), (clipped - targets[..., None]).square(), clipped != new
-
-
-class Agent(nn.Module):
-    """inputs -> encoder -> core, with a skip connection around it -> one actor and the critics."""
-
-    EXTRA_INPUTS = 0  # how many numbers a subclass's Collector adds to the network's inputs
-
-    def __init__(self, args: Any, env: CheckedEnv) -> None:
-        super().__init__()
-        self.args = args  # Args, with nothing left to fit
-        self.time_limit = env.time_limit
-        self.Collector = Collector
-        self.device = torch.device("cuda" if args.device != "cpu" and torch.cuda.is_available() else "cpu")
-        self.tensor = partial(torch.as_tensor, device=self.device)
-        self.global_step = 0
-        self.annealing = 1.0  # falls from 1 to 0 over the run; every schedule is a function of it
-        self.noise_correlation = 0.0  # from one step to the next; see Collector.correlate
-        self.facts: Json = dict(masked=False, scored=False)  # saved with the weights: what the environment has shown
-        self.kept: Json = {}  # saved too, for your own tensors and plain values
-        self.return_stats = RunningStats()
-        self.reward_stats = RunningStats()
-        self.advantage_stats = RunningStats()
-        space = env.action_space
-        self.actions = BoxActions(space, args.initial_std) if isinstance(space, spaces.Box) else DiscreteActions(space)
-        self.observation_encoder = ObservationEncoder(env.parts, args)
-
-        width = args.hidden_size
-        seen = self.observation_encoder.width
-        self.last_action = slice(seen, seen + self.actions.width * (args.core != "none"))  # its place among the inputs
-        inputs = self.last_action.stop + args.observe_reward + self.EXTRA_INPUTS
-        self.encoder = linear(inputs, width, math.sqrt(2 * max(1, width / inputs)))  # unit variance from few inputs too
-        self.encoder.weight.data[:, self.last_action] = 0  # early actions are random, and would only add noise
-        self.encoder.bias.data.normal_(0, 0.5)  # or the heads' LayerNorm could not tell an input from twice that input
-        self.core: Any = None if args.core == "none" else CORES[args.core](width, args.num_steps)
-        body = linear(width, width, math.sqrt(2)), nn.LayerNorm(width, elementwise_affine=False), nn.ReLU()
-        self.actor = nn.Sequential(*body, linear(width, self.actions.width * self.actions.OUTPUTS, 0.01))
-        self.critics = Critics(args)
-        self.to(self.device)
-
-    def features(self, steps: Batch, state: Tensor) -> tuple[Tensor, Tensor]:
-        """What the actor and the critics read, and the core's next state. For one step [N] or for sequences [T, N]."""
-        x = self.encoder(torch.cat([self.observation_encoder(steps), steps.context], -1)).relu()
-        if self.core is None:
-            return x, state
-        checkpointed = self.args.gradient_checkpointing and x.requires_grad
-        replay = partial(run_checkpointed, self.core) if checkpointed else self.core
-        recalled, state = self.core.step(x, state) if x.dim() == 2 else replay(x, state, (~steps.valid).float())
-        return x + recalled, state
-
-    def policy(self, features: Tensor, masks: Tensor) -> Tensor:
-        """For acting and for learning: the logits of discrete actions, or what BoxActions.distribution takes."""
-        return self.actor(features).where(masks, -1e9)  # -inf would make the entropy NaN
-
-    @torch.no_grad()
-    def predict(self, features: Tensor) -> Array:
-        """The lower critic's expected return, in reward units."""
-        mean, std = self.units()
-        return mean + std * self.critics.lower(features).double().numpy(force=True)
-
-    def units(self) -> tuple[float, float]:
-        """A critic's output y means mean + std * y in reward units."""
-        return (float(self.return_stats.mean), self.return_stats.std) if self.args.normalize_returns else (0.0, 1.0)
-
-    def anneal(self, share: float) -> None:
-        self.annealing = share
-        self.actions.noise_offset = -NARROWING * (1 - share)  # the gradient alone would leave Box actions too noisy
-
-    def exploration_bonus(self, outputs: Tensor, entropy: Tensor) -> Tensor:
-        bonus = self.annealing * self.args.ent_coef * entropy
-        if isinstance(self.actions, BoxActions):  # actions are clipped, so no reward pulls a mean back within bounds
-            bonus = bonus - 0.01 * self.actions.overshoot(outputs)
-        return bonus
-
-    def objective(self, advantages: Array, rollout: Batch, last: Batch, predicted: Any) -> Array:
-        """The advantages that the policy follows. Override this to maximise something other than the mean return."""
-        return advantages
-
-    def after_update(self, rollout: Batch, episodes: Batch) -> Json:
-        """Input statistics change only now, so that the update has replayed the same inputs that acting saw."""
-        self.observation_encoder.update(rollout, may_narrow=self.global_step <= self.args.total_timesteps / 5)
-        self.reward_stats.update(rollout.rewards[rollout.valid])
-        x = torch.from_numpy(rollout.features - rollout.features.mean((0, 1), float))
-        inertia = float(F.cosine_similarity(x[1:].flatten(), x[:-1].flatten(), 0).clamp(max=1))  # an autocorrelation
-        slow = isinstance(self.actions, BoxActions) and inertia > 0.96  # where a state lasts 25 steps or more
-        self.noise_correlation = inertia**4 if slow and self.global_step < self.args.total_timesteps / 2 else 0.0
-        return {"train/return_std": self.return_stats.std}
-
-    def evaluate(self) -> Json:
-        return {"eval": describe_episodes(self, play_episodes(self)) if self.args.eval_episodes else None}
-
-
-def linear(inputs: int, outputs: int, gain: float = 1.0, bias: Tensor | float = 0.0) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, gain)
-    layer.bias.data[:] = bias
-    return layer
+        loss = (new - returns[..., None]).square()
+        clipped_loss = (clipped - returns[..., None]).square()
+        return loss, clipped_loss, clipped != new
 
 
 def make_critic(width: int) -> nn.Sequential:
-    """Any layers, before the linear one that popart moves. Without the norm, large inputs' values move fastest."""
-    return nn.Sequential(linear(width, width, math.sqrt(2)), nn.LayerNorm(width, elementwise_affine=False), nn.ReLU())
+    """A critic's layers before its output. Without the norm, large inputs' values move fastest."""
+    norm = nn.LayerNorm(width, elementwise_affine=False)
+    return nn.Sequential(linear(width, width), norm, nn.ReLU())
+
+
+def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
 
 
 def chrono_biases(width: int, horizon: int) -> Tensor:
-    """Gate biases with which units start out remembering for 2 to `horizon` steps. arxiv.org/abs/1804.11188."""
+    """Gate biases with which the units start out remembering for 2 to `horizon` steps.
+
+    Tallec and Ollivier 2018, arxiv.org/abs/1804.11188.
+    """
     return torch.linspace(0, math.log(horizon), width)
 
 
-# A core is a module with a `state_size` and two methods. To add one, write these and list it in CORES and in Args.
-#     step(x [N, H], state [N, size]) -> output [N, H], state                          one step, for acting
-#     forward(x [T, N, H], state [N, size], reset [T, N]) -> outputs [T, N, H], state  the state is zero after a reset
+# A core is a module with a `state_size` and two methods. To add one, list it in CORES and Args.
+#   step(x [N, H], state [N, size]) -> output [N, H], state
+#   forward(x [T, N, H], state, reset [T, N]) -> outputs [T, N, H], state; a reset zeroes the state
+
+
 class LSTMCore(nn.Module):
+    """An LSTM that forgets at the end of an episode, and still replays a rollout in one call."""
+
     def __init__(self, width: int, horizon: int) -> None:
         super().__init__()
         self.state_size = 2 * width
         self.cell = nn.LSTMCell(width, width)  # gates: input, forget, cell, output
-        memory = chrono_biases(width, horizon)
-        self.cell.weight_ih.data *= 1 + 3 * memory.repeat(4)[:, None]  # so that an input can open a slow unit's gates
-        self.cell.bias_ih.data = torch.cat([-memory, memory, torch.zeros(2 * width)])
+        biases = chrono_biases(width, horizon)
+        self.cell.bias_ih.data = torch.cat([-biases, biases, torch.zeros(2 * width)])
         self.cell.bias_hh.data.zero_()
+        # A slow unit gets larger weights, so that an input can open its gates.
+        self.cell.weight_ih.data *= 1 + 3 * biases.repeat(4)[:, None]
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        h, c = self.cell(x, state.chunk(2, -1))
-        return h, torch.cat([h, c], -1)
+        h, c = self.cell(x, state.chunk(2, dim=-1))
+        return h, torch.cat([h, c], dim=-1)
 
     def forward(self, x: Tensor, state: Tensor, reset: Tensor) -> tuple[Tensor, Tensor]:
-        """A loop over `step` in one fused call. On a reset, an extra input shuts all gates, which wipes the state."""
-        inputs = torch.cat([x * (1 - reset[..., None]), reset[..., None]], -1).to(x)
-        input_weights, *others = self.cell.parameters()
-        weights = [F.pad(input_weights, (0, 1), value=-1e4), *others]
-        start = [part.contiguous() for part in state[None].chunk(2, -1)]
-        outputs, h, c = torch.lstm(inputs, start, weights, True, 1, 0, True, bidirectional=False, batch_first=False)
-        return outputs, torch.cat([h[0], c[0]], -1)
+        """The same as a loop over `step`, in one fused call.
 
-
-class Collector:
-    """Runs an agent in N environments. `memory` is all that it carries from step to step within an episode."""
-
-    def __init__(self, agent: Agent, count: int, seed: int, evaluating: bool) -> None:
-        self.agent = agent
-        self.sample = partial(agent.actions.sample, greedy=evaluating and agent.args.eval_greedy)
-        self.explorers = (np.arange(count) % 2 == 0) & (not evaluating)  # the others correct their bias
-        self.noise = agent.tensor(0.0)
-        self.valid = np.ones(count, bool)
-        self.nothing_forbidden = np.zeros((count, agent.actions.width * agent.actions.OUTPUTS), bool)
-        self.lives_lost = zeros = np.zeros(count)
-        self.memory = Batch(time=zeros, episode_return=zeros, discounted_return=zeros, last_reward=zeros)
-        self.memory.last_action = np.zeros((count, agent.actions.width), np.float32)
-        self.memory.state = np.zeros((count, agent.core.state_size if agent.core else 0), np.float32)
-
-    def step(self, envs: gym.vector.VectorEnv) -> Batch:
-        # Gymnasium spends the step after an episode's end on the reset. That step is not `valid`, and has no loss.
-        # It still shows the final observation, whose value is the bootstrap at a time limit.
-        step = self.act()
-        observations, rewards, terminated, truncated, infos = envs.step(self.agent.actions.for_envs(step.actions))
-        step.rewards = self.receive(rewards)
-        step.terminated = np.array(terminated, bool)
-        step.done = np.logical_or(terminated, truncated)
-        read_scores(self, step, infos)
-        self.observe(observations, infos)
-        if not step.valid.all():
-            self.restart(~step.valid)
-        self.valid = ~step.done
-        return step
-
-    @torch.inference_mode()
-    def act(self) -> Batch:
-        step = self.peek()
-        outputs = self.agent.policy(self.agent.tensor(step.features), self.agent.tensor(step.masks))
-        actions = self.sample(outputs)
-        step.outputs = outputs.numpy(force=True)
-        step.actions = (self.correlate(outputs, actions) if self.agent.noise_correlation else actions).numpy(force=True)
-        self.memory.state = vars(step).pop("next_state")
-        self.memory.last_action = self.agent.actions.squash(actions).numpy(force=True)  # hides correlated noise
-        return step
-
-    def correlate(self, outputs: Tensor, samples: Tensor) -> Tensor:
-        """Independent noise cancels out in a slow system, so an explorer keeps some. arxiv.org/abs/2312.11091."""
-        policy: Any = cast(BoxActions, self.agent.actions).distribution(outputs)
-        keep = self.agent.noise_correlation * self.agent.tensor(self.explorers & (self.memory.time > 0))[:, None]
-        self.noise = keep * self.noise + (1 - keep**2).sqrt() * (samples - policy.mean) / policy.stddev
-        return torch.where(policy.support.check(x := policy.mean + policy.stddev * self.noise), x, samples)
-
-    @torch.inference_mode()
-    def peek(self) -> Batch:
-        """Run the network on the latest observations, without acting or changing the memory."""
-        step = Batch(**vars(self.memory), **self.observed, valid=self.valid)
-        step.context = torch.cat(self.context(step), -1).float().numpy(force=True)
-        features, state = self.agent.features(step.map(self.agent.tensor), self.agent.tensor(step.state))
-        step.features = features.numpy(force=True)
-        step.next_state = state.numpy(force=True)
-        return step
-
-    def context(self, step: Batch) -> list[Tensor]:
-        """The inputs besides the observation. Without a core the last action is left out, as it is a memory too."""
-        inputs = [torch.as_tensor(step.last_action if self.agent.core else step.last_action[:, :0])]
-        if self.agent.args.observe_reward:
-            unit = math.hypot(self.agent.reward_stats.mean, self.agent.reward_stats.std) or math.inf
-            inputs.append(torch.as_tensor(step.last_reward[:, None] / unit).asinh())
-        return inputs
-
-    def observe(self, observations: Any, infos: Json) -> None:
-        self.observed = self.agent.observation_encoder.read(observations)
-        self.observed["masks"] = ~infos.get("forbidden", self.nothing_forbidden)  # see CheckedEnv
-        self.agent.facts["masked"] |= "forbidden" in infos
-
-    def receive(self, rewards: Array) -> Array:
-        memory = self.memory
-        memory.last_reward = within(np.array(rewards, float), "reward", -1e30, 1e30)  # more would overflow a variance
-        memory.episode_return = memory.episode_return + memory.last_reward
-        memory.discounted_return = memory.discounted_return + self.agent.args.gamma**memory.time * memory.last_reward
-        memory.time = memory.time + 1
-        return memory.last_reward
-
-    def restart(self, which: Array) -> None:
-        self.memory = self.memory.map(lambda x: np.where(which, 0, x.T).T)
-
-
-class Batch(SimpleNamespace):
-    """Arrays or tensors by name: [N, ...] in one step, [T, N, ...] in a rollout."""
-
-    def map(self, change: Callable[[Any], Any]) -> Batch:
-        return Batch(**{name: change(x) for name, x in vars(self).items()})
-
-
-# ---- 2. Further cores ------------------------------------------------------------------------------------------------
+        The reset is one more input, with weights so negative that it closes every gate. A step
+        with closed gates leaves h = c = 0.
+        """
+        reset = reset[..., None].to(x)
+        input_weights, *other_weights = self.cell.parameters()
+        weights = [F.pad(input_weights, (0, 1), value=-1e4), *other_weights]
+        # cuDNN wants all weights side by side in one block of memory.
+        block = nn.utils.parameters_to_vector(weights).split([w.numel() for w in weights])
+        outputs, h, c = torch.lstm(
+            torch.cat([x * (1 - reset), reset], dim=-1),
+            hx=[part.contiguous() for part in state[None].chunk(2, dim=-1)],
+            params=[part.view_as(w) for part, w in zip(block, weights, strict=True)],
+            has_biases=True,
+            num_layers=1,
+            dropout=0.0,
+            train=True,
+            bidirectional=False,
+            batch_first=False,
+        )
+        return outputs, torch.cat([h[0], c[0]], dim=-1)
 
 
 class GRUCore(nn.Module):
-    """The plain way to train a recurrent network: a loop over time that masks the state. Clear, and slow."""
+    """The plain way to train a recurrent network: a loop over time that masks the state."""
 
     def __init__(self, width: int, horizon: int) -> None:
         super().__init__()
         self.state_size = width
-        self.cell = nn.GRUCell(width, width)
-        memory = chrono_biases(width, horizon)
-        self.cell.bias_ih.data[width : 2 * width] = memory  # gates: recall, keep, candidate
-        self.cell.weight_ih.data *= 1 + 3 * memory.repeat(3)[:, None]  # a slow unit must be able to open for one input
+        self.cell = nn.GRUCell(width, width)  # gates: recall, keep, candidate
+        biases = chrono_biases(width, horizon)
+        self.cell.bias_ih.data[width : 2 * width] = biases
+        # A slow unit gets larger weights, so that an input can open its gates.
+        self.cell.weight_ih.data *= 1 + 3 * biases.repeat(3)[:, None]
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         state = self.cell(x, state)
         return state, state
 
     def forward(self, x: Tensor, state: Tensor, reset: Tensor) -> tuple[Tensor, Tensor]:
-        cell = self.cell
-        width = self.state_size
-        # The inputs' part of the cell does not depend on the state, so it is taken for all steps at once.
-        gates, candidates = F.linear(x, cell.weight_ih, cell.bias_ih).split(2 * width, -1)
-        biases = F.pad(gates, (0, width)) + cell.bias_hh
-        weights = cell.weight_hh.T
         outputs = []
-        for bias, candidate, alive in zip(biases, candidates, 1 - reset[..., None], strict=True):
-            recall, keep, recalled = torch.addmm(bias, state, weights).chunk(3, -1)
-            candidate = torch.addcmul(candidate, recall.sigmoid(), recalled).tanh()
-            state = torch.lerp(candidate, state, keep.sigmoid()) * alive
+        for x_t, alive in zip(x, 1 - reset[..., None], strict=True):
+            state = self.cell(x_t, state) * alive
             outputs.append(state)
         return torch.stack(outputs), state
 
@@ -676,19 +921,19 @@ def linear_scan(a: Tensor, b: Tensor, state: Tensor) -> Tensor:
 
 
 def scan_in_place(a: Tensor, h: Tensor) -> Tensor:
-    """h_t += a_t * h_(t-1), in order. Two steps in a row are one step of the same form, so the odd ones go first."""
+    """h_t += a_t * h_(t-1), in order. Two steps in a row are one step of the same form."""
     if len(h) > 1:
-        h[1::2].addcmul_(a[1::2], h[:-1:2])
-        scan_in_place(a[1::2] * a[:-1:2], h[1::2])
-        h[2::2].addcmul_(a[2::2], h[1:-1:2])
+        h[1::2].addcmul_(a[1::2], h[:-1:2])  # join each odd step with the one before it
+        scan_in_place(a[1::2] * a[:-1:2], h[1::2])  # solve that sequence of half the length
+        h[2::2].addcmul_(a[2::2], h[1:-1:2])  # and fill in the even steps
     return h
 
 
 class LinearScan(torch.autograd.Function):
-    """The gradient of a scan is a scan backwards in time, which is cheaper than letting autograd retrace each round."""
+    """A scan's gradient is a scan backwards in time, which is cheaper than retracing each round."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, state: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, a: Tensor, b: Tensor, state: Tensor) -> Tensor:
         h = b.clone(memory_format=torch.contiguous_format)
         h[0] += a[0] * state
         scan_in_place(a, h)
@@ -696,24 +941,31 @@ class LinearScan(torch.autograd.Function):
         return h
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
-        a, h, state = ctx.saved_tensors
-        following = a.index_select(0, -torch.arange(len(a), device=a.device) % len(a))  # a_(t+1), latest first
-        grad = scan_in_place(following.conj_physical_(), grad.flip(0)).flip(0)
-        grad_a = grad * torch.cat([state[None], h[:-1]]).conj() if ctx.needs_input_grad[0] else None
-        return grad_a, grad, grad[0] * a[0].conj()
+    def backward(ctx: FunctionCtx, *grads: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        a, h, state = ctx.saved_tensors  # type: ignore[attr-defined]
+        latest_first = -torch.arange(len(a), device=a.device) % len(a)
+        following = a.index_select(0, latest_first).conj_physical_()  # a_(t+1)
+        grad_b = scan_in_place(following, grads[0].flip(0)).flip(0)
+        grad_a = None
+        if a.requires_grad:
+            grad_a = grad_b * torch.cat([state[None], h[:-1]]).conj()
+        return grad_a, grad_b, grad_b[0] * a[0].conj()
 
 
 class SSMCore(nn.Module):
-    """h = a(x) * h + b(x). The gates do not look at h, so a sequence is one scan. minGRU: arxiv.org/abs/2410.01201."""
+    """h = a(x) * h + b(x). The gates do not look at h, so a whole sequence is one scan.
+
+    The minGRU of Feng et al. 2024, arxiv.org/abs/2410.01201.
+    """
 
     def __init__(self, width: int, horizon: int) -> None:
         super().__init__()
         self.state_size = width
-        self.keep = linear(width, width)
-        self.write = linear(width, width)
-        self.keep.bias.data = memory = chrono_biases(width, horizon)
-        self.keep.weight.data *= 1 + 1.7 * memory[:, None]  # a slow unit must be able to open for one input
+        self.keep = linear(width, width, gain=1)
+        self.write = linear(width, width, gain=1)
+        self.keep.bias.data = chrono_biases(width, horizon)
+        # A slow unit gets larger weights, so that an input can open its gate.
+        self.keep.weight.data *= 1 + 1.7 * self.keep.bias.data[:, None]
 
     def coefficients(self, x: Tensor) -> tuple[Tensor, Tensor]:
         a = self.keep(x).sigmoid()
@@ -726,59 +978,66 @@ class SSMCore(nn.Module):
 
     def forward(self, x: Tensor, state: Tensor, reset: Tensor) -> tuple[Tensor, Tensor]:
         a, b = self.coefficients(x)
-        keep = 1 - reset[..., None]
-        outputs = linear_scan(a * keep, b * keep, state)
+        alive = 1 - reset[..., None]
+        outputs = linear_scan(a * alive, b * alive, state)
         return outputs, outputs[-1]
 
 
 class LRUCore(nn.Module):
-    """A bank of fixed oscillators, h = lambda h + sqrt(1 - |lambda|^2) b(x). Phases tell how long ago things came.
+    """A bank of fixed oscillators, h = lambda h + sqrt(1 - |lambda|^2) b(x).
 
-    Beside them, the gated units of an SSMCore hold on to single things. The state has those last, after each
-    oscillator's real and imaginary part. It is not the LRU of arxiv.org/abs/2303.06349, which learns its lambdas.
+    Their phases tell how long ago things came. Beside them, the gated units of an SSMCore hold on
+    to single things. The state has each oscillator's real and imaginary part, and then those units.
+    Unlike the LRU of Orvieto et al. 2023, arxiv.org/abs/2303.06349, it does not learn its lambdas.
     """
+
+    FADING = (16, 128)  # steps, from the fastest oscillator to the slowest
 
     def __init__(self, width: int, horizon: int) -> None:
         super().__init__()
         count = 3 * width // 2
         self.state_size = 2 * count + width
-        times = torch.linspace(math.log(16), math.log(128), count).exp()[torch.randperm(count)]
+        fastest, slowest = map(math.log, self.FADING)
+        times = torch.linspace(fastest, slowest, count).exp()[torch.randperm(count)]
         radii = (-1 / times).exp()
         angles = (torch.arange(count) + 0.5) * math.pi / count
-        self.lambdas = nn.Buffer(radii * torch.stack([angles.cos(), angles.sin()]))  # real and imaginary parts
+        self.lambdas = nn.Buffer(radii * torch.stack([angles.cos(), angles.sin()]))  # [2, count]
         self.gains = nn.Buffer((1 - radii**2).sqrt())
-        self.write = linear(width, count)
+        self.write = linear(width, count, gain=1)
         self.read = nn.Linear(2 * count, width, bias=False)
         self.gated = SSMCore(width, horizon)
 
     def parts(self, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        pairs, gated = state.tensor_split([-self.gated.state_size], -1)
+        pairs, gated = state.tensor_split([-self.gated.state_size], dim=-1)
         return pairs[:, ::2], pairs[:, 1::2], gated
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         real, imaginary, gated = self.parts(state)
         cos, sin = self.lambdas
-        b = self.gains * self.write(x)
-        pairs = torch.stack([cos * real - sin * imaginary + b, sin * real + cos * imaginary], -1).flatten(1)
+        new_real = cos * real - sin * imaginary + self.gains * self.write(x)
+        new_imaginary = sin * real + cos * imaginary
+        pairs = torch.stack([new_real, new_imaginary], dim=-1).flatten(1)
         held, gated = self.gated.step(x, gated)
-        return self.read(pairs) + held, torch.cat([pairs, gated], -1)
+        return self.read(pairs) + held, torch.cat([pairs, gated], dim=-1)
 
     def forward(self, x: Tensor, state: Tensor, reset: Tensor) -> tuple[Tensor, Tensor]:
         real, imaginary, gated = self.parts(state)
-        keep = 1 - reset[..., None]
-        b = self.gains * self.write(x) * keep
-        h = linear_scan(torch.complex(*self.lambdas) * keep, b, torch.complex(real, imaginary))
+        alive = 1 - reset[..., None]
+        a = torch.complex(*self.lambdas) * alive
+        b = self.gains * self.write(x) * alive
+        h = linear_scan(a, b, torch.complex(real, imaginary))
         pairs = torch.view_as_real(h).flatten(2)
         held, gated = self.gated(x, gated, reset)
-        return self.read(pairs) + held, torch.cat([pairs[-1], gated], -1)
+        return self.read(pairs) + held, torch.cat([pairs[-1], gated], dim=-1)
 
 
 class AttentionCore(nn.Module):
-    """Linear attention that forgets: S = keep(x) S + k v^T, and the output reads q^T S. arxiv.org/abs/2006.16236.
+    """Linear attention that forgets: S = keep(x) S + k v^T, and the output reads q^T S.
 
-    A key has two parts. One is a clock, orthogonal to those of the 127 steps before, so that a linear query can ask for
-    "five steps ago" or "the mirror of now". The other is a soft choice of a slot, to look things up by their content.
-    The state is S and then the episode's step.
+    A key has two parts. One is a clock, orthogonal to those of the 127 steps before, so that a
+    query can ask for "five steps ago". The other is a soft choice of a slot, to look things up by
+    their content. The state is S, and then the episode's step.
+    Katharopoulos et al. 2020, arxiv.org/abs/2006.16236.
     """
 
     CLOCK = 128  # numbers: a cosine and a sine for each angle
@@ -791,25 +1050,29 @@ class AttentionCore(nn.Module):
         self.state_size = (self.CLOCK + self.SLOTS) * self.VALUE + 1
         self.angles = nn.Buffer((torch.arange(self.CLOCK // 2) + 0.5) * 2 * math.pi / self.CLOCK)
         self.when = linear(width + self.CLOCK, self.CLOCK, gain=0.1)
-        self.slots = linear(width, 2 * self.SLOTS)
-        self.value = linear(width, self.VALUE)
-        self.keep = linear(width, 1, gain=0.1, bias=6)  # at first, things fade over e^6 = 400 steps
-        self.read = linear(self.VALUE, width, gain=2)  # through an asinh, since a slot may hold a large sum
+        self.slots = linear(width, 2 * self.SLOTS, gain=1)
+        self.value = linear(width, self.VALUE, gain=1)
+        self.keep = linear(width, 1, gain=0.1)
+        nn.init.constant_(self.keep.bias, 6)  # at first, things fade over e^6 = 400 steps
+        self.read = linear(self.VALUE, width, gain=2)
 
     def project(self, x: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The query, the key, the value, and the log of the share of S that is kept."""
         phases = time * self.angles
-        clock = torch.cat([phases.cos(), phases.sin()], -1) / math.sqrt(len(self.angles))
-        wanted, written = (part.softmax(-1) for part in self.slots(x).chunk(2, -1))
-        query = torch.cat([self.when(torch.cat([F.normalize(x, dim=-1), clock], -1)), wanted], -1)
-        return query, torch.cat([clock, written], -1), self.value(x), F.logsigmoid(self.keep(x))
+        clock = torch.cat([phases.cos(), phases.sin()], dim=-1) / math.sqrt(len(self.angles))
+        wanted_time = self.when(torch.cat([F.normalize(x, dim=-1), clock], dim=-1))
+        wanted_slot, written_slot = self.slots(x).chunk(2, dim=-1)
+        query = torch.cat([wanted_time, wanted_slot.softmax(-1)], dim=-1)
+        key = torch.cat([clock, written_slot.softmax(-1)], dim=-1)
+        return query, key, self.value(x), F.logsigmoid(self.keep(x))
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        matrix, time = state.tensor_split([-1], -1)
+        matrix, time = state.tensor_split([-1], dim=-1)
         query, key, value, log_keep = self.project(x, time)
-        matrix = (log_keep.exp() * matrix).unflatten(-1, (-1, self.VALUE)) + key[:, :, None] * value[:, None]
-        found = (query[:, None] @ matrix)[:, 0]
-        return self.read(found.asinh()), torch.cat([matrix.flatten(1), time + 1], -1)
+        kept = (log_keep.exp() * matrix).unflatten(-1, (-1, self.VALUE))
+        matrix = kept + key[:, :, None] * value[:, None]
+        found = (query[:, None] @ matrix)[:, 0].asinh()  # a slot may hold a large sum
+        return self.read(found), torch.cat([matrix.flatten(1), time + 1], dim=-1)
 
     def forward(self, x: Tensor, state: Tensor, reset: Tensor) -> tuple[Tensor, Tensor]:
         outputs = []
@@ -819,67 +1082,279 @@ class AttentionCore(nn.Module):
         return torch.cat(outputs), state
 
     def chunk(self, x: Tensor, state: Tensor, reset: Tensor) -> tuple[Tensor, Tensor]:
-        """Every step reads the first S and the earlier steps of its own episode at once. [N, T, H], [N, T, 1]."""
-        matrix, time = state.tensor_split([-1], -1)
+        """All steps [N, T, H] at once read the first S and the earlier steps of their episode."""
+        matrix, time = state.tensor_split([-1], dim=-1)
         matrix = matrix.unflatten(-1, (-1, self.VALUE))
-        resets = reset.cumsum(1)
-        seen = ((resets == resets.mT) * (1 - reset.mT)).tril()  # [N, T, T]: whether step t remembers step s
-        lasts = resets == 0  # whether it remembers the first state
-        age = seen.sum(-1, keepdim=True) + lasts * time[:, None]
+        episode = reset.cumsum(1)  # [N, T, 1]
+        sees_step = ((episode == episode.mT) * (1 - reset.mT)).tril()  # [N, T, T]
+        sees_state = episode == 0
+        age = sees_step.sum(-1, keepdim=True) + sees_state * time[:, None]
         query, key, value, log_keep = self.project(x, age - 1)
-        faded = seen @ log_keep
-        weights = seen * (faded - faded.mT).clamp(max=0).exp()
-        carried = lasts * faded.exp()
+
+        faded = sees_step @ log_keep
+        weights = sees_step * (faded - faded.mT).clamp(max=0).exp()
+        carried = sees_state * faded.exp()
         found = (weights * (query @ key.mT)) @ value + carried * (query @ matrix)
         matrix = carried[:, -1:] * matrix + key.mT @ (weights[:, -1, :, None] * value)
-        return self.read(found.asinh()) * (1 - reset), torch.cat([matrix.flatten(1), age[:, -1]], -1)
+        outputs = self.read(found.asinh()) * (1 - reset)
+        return outputs, torch.cat([matrix.flatten(1), age[:, -1]], dim=-1)
 
 
-CORES = {"lstm": LSTMCore, "gru": GRUCore, "ssm": SSMCore, "lru": LRUCore, "attention": AttentionCore}
-
-
-# ---- 3. Statistics, spaces and environments --------------------------------------------------------------------------
-
-DISCRETE = (spaces.Discrete, spaces.MultiDiscrete)
-SIMPLE = (spaces.Box, spaces.MultiBinary, *DISCRETE)
-BOUNDS = ("low", "high", "n", "nvec", "start")  # the attributes that define them, which a checkpoint keeps
-CURE = "wrap it as Box, Discrete, MultiDiscrete or MultiBinary"
-NUMBER = spaces.Box(-np.inf, np.inf, (), np.float64)
-PIECE_BYTES = 2**23  # of images that are encoded at once; a CNN's activations take about 15 times as much
-MAX_LIVES = 20  # ends in a row without a score that count as lost lives, so that an evaluation always ends
+Core = LSTMCore | GRUCore | SSMCore | LRUCore | AttentionCore
+CORES: dict[str, type[Core]] = {
+    "lstm": LSTMCore,
+    "gru": GRUCore,
+    "ssm": SSMCore,
+    "lru": LRUCore,
+    "attention": AttentionCore,
+}
 
 
 class RunningStats(nn.Module):
-    """Mean and variance of all samples so far, or of about the last `memory`. A module, so that they are saved."""
+    """Mean and variance of a stream of samples. A module, so that checkpoints hold them."""
 
     def __init__(self, *shape: int) -> None:
         super().__init__()
-        self.count: Tensor = nn.Buffer(torch.zeros(()).double())
-        self.mean: Tensor = nn.Buffer(torch.zeros(shape).double())
-        self.variance: Tensor = nn.Buffer(torch.zeros(shape).double())
-
-    def update(self, samples: Array | Tensor, memory: float = math.inf, may_narrow: bool = True) -> None:
-        if len(x := torch.as_tensor(samples).to(self.mean)):
-            self.count = (self.count + len(x)).clamp(max=memory)
-            wider = (x - self.mean).square().mean(0) >= self.variance
-            share = (wider | may_narrow) * len(x) / self.count  # narrowing magnifies the states that have become rare
-            shift = x.mean(0) - self.mean
-            self.mean = self.mean + share * shift
-            self.variance = (1 - share) * (self.variance + share * shift**2) + share * x.var(0, correction=0)
+        self.count: Tensor = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean: Tensor = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.variance: Tensor = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
 
     @property
     def std(self) -> float:
-        return max(math.sqrt(self.variance), 1e-6 * abs(float(self.mean)))  # above rounding errors, in any unit
+        """Its floor follows the mean, so that it is above rounding errors in any unit."""
+        return max(math.sqrt(self.variance), 1e-6 * abs(float(self.mean)))
+
+    def update(self, samples: Tensor, memory: float = math.inf, may_narrow: bool = True) -> None:
+        """Add samples. With a `memory`, the statistics cover about that many of the last ones."""
+        if len(samples) == 0:
+            return
+        samples = samples.to(self.mean)
+        self.count = (self.count + len(samples)).clamp(max=memory)
+        weight = len(samples) / self.count
+        if not may_narrow:
+            weight = weight * ((samples - self.mean).square().mean(0) >= self.variance)
+        shift = samples.mean(0) - self.mean
+        within_groups = (1 - weight) * self.variance + weight * samples.var(0, correction=0)
+        between_groups = weight * (1 - weight) * shift**2
+        self.mean = self.mean + weight * shift
+        self.variance = within_groups + between_groups
+
+
+# ---- 5. Playing ----------------------------------------------------------------------------------
+
+
+class Collector:
+    """Runs an agent in N environments, and remembers where they stand between rollouts."""
+
+    def __init__(self, agent: Agent, count: int, seed: int, evaluating: bool) -> None:
+        self.agent = agent
+        self.seed = seed
+        self.greedy = evaluating and agent.args.eval_greedy
+        self.noise_correlation = 0.0 if evaluating else agent.args.noise_correlation
+
+        zeros = partial(torch.zeros, count, device=agent.device)
+        self.state = zeros(agent.core.state_size if agent.core else 0)
+        self.last_action = zeros(agent.actions.width)
+        self.noise = zeros(agent.actions.width)
+        self.allowed = zeros(agent.actions.width * agent.actions.OUTPUTS) == 0
+
+        self.valid = np.ones(count, bool)
+        self.terminated = ~self.valid
+        self.last_reward, self.time, self.discounted_return, self.score = np.zeros((4, count))
+        self.mask_method: Callable | None = None
+        self.games = 0
+
+    def reset(self, envs: VectorEnv) -> None:
+        self.mask_method = getattr(envs, "action_masks", None)
+        self.observe(*envs.reset(seed=self.seed))
+
+    def collect(self, envs: VectorEnv, num_steps: int) -> Rollout:
+        steps = [self.step(envs) for _ in range(num_steps)]
+        return map_fields(lambda *column: self.agent.tensor(torch.stack(column)), *steps)
+
+    def step(self, envs: VectorEnv) -> Rollout:
+        """One step of each environment, without the axis T."""
+        state = self.state
+        context = self.context()
+        features, actions, log_probs = self.act(context)
+        observations, *outcome, infos = envs.step(self.agent.actions.for_envs(as_array(actions)))
+        rewards, terminated, truncated = map(as_array, outcome)
+        rewards = finite(rewards.astype(float), "reward", limit=1e30)
+        done = np.logical_or(terminated, truncated)
+        lost_life = self.terminated & infos.get("game_goes_on", False)
+        game_over = ~self.valid & ~lost_life
+        self.terminated = terminated.astype(bool)
+
+        tensor = torch.from_numpy
+        step = Rollout(
+            observation=self.observation,
+            context=context,
+            allowed=self.allowed,
+            state=state,
+            features=features,
+            actions=actions,
+            log_probs=log_probs,
+            rewards=tensor(rewards),
+            terminated=tensor(self.terminated),
+            done=tensor(done),
+            valid=tensor(self.valid),
+            time=tensor(self.time),
+            discounted_return=tensor(self.discounted_return),
+            score=tensor(self.score),
+            game_over=tensor(game_over),
+            info=tensor(self.logged_info(infos, game_over)),
+        )
+        self.receive(rewards)
+        if "episode" in infos:
+            self.take_scores(infos, done)
+        if not self.valid.all():
+            self.restart(~self.valid, game_over)
+        self.valid = ~done
+        self.observe(observations, infos)
+        return step
+
+    @torch.no_grad()
+    def act(self, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The features, the actions and their log probabilities. The memory moves on by a step."""
+        agent = self.agent
+        features, self.state = agent.step(self.observation, context, self.state)
+        outputs = agent.policy(features, self.allowed)
+        actions = agent.actions.sample(outputs, self.greedy)
+        # Before any correlation, so that the network cannot read off the noise to come.
+        self.last_action = agent.actions.squash(actions)
+        if self.noise_correlation and isinstance(agent.actions, BoxActions):
+            actions = self.correlate(agent.actions.distribution(outputs), actions)
+        return features, actions, agent.actions.log_prob_and_entropy(outputs, actions)[0]
+
+    def correlate(self, policy: distributions.Distribution, samples: Tensor) -> Tensor:
+        """Independent pushes cancel out in a slow system, so each step keeps some of the last.
+
+        Hollenstein et al. 2024, arxiv.org/abs/2312.11091.
+        """
+        keep = self.noise_correlation * self.agent.tensor(self.time > 0)[:, None]
+        fresh = (samples - policy.mean) / policy.stddev
+        self.noise = keep * self.noise + (1 - keep**2).sqrt() * fresh
+        actions = policy.mean + policy.stddev * self.noise
+        assert policy.support
+        return torch.where(policy.support.check(actions), actions, samples)
+
+    def context(self) -> Tensor:
+        return self.agent.context(self.last_action, self.agent.tensor(self.last_reward))
+
+    @torch.no_grad()
+    def next_features(self) -> Tensor:
+        return self.agent.step(self.observation, self.context(), self.state)[0]
+
+    def observe(self, observations: object, infos: dict) -> None:
+        agent = self.agent
+        self.observation = list(map(agent.tensor, agent.task.split(observations)))
+        if not (agent.args.action_masks and isinstance(agent.actions, DiscreteActions)):
+            return
+        masks = find_mask(observations, infos, self.mask_method)
+        if masks is not None or agent.facts.get("masked"):
+            agent.facts["masked"] = True
+            # At an episode's last observation, no mask is needed.
+            counts = self.valid & as_array(infos.get("_action_mask", masks is not None))
+            self.allowed = agent.tensor(agent.actions.allowed(masks, counts))
+
+    def receive(self, rewards: Array) -> None:
+        self.last_reward = rewards
+        self.discounted_return = self.discounted_return + self.agent.args.gamma**self.time * rewards
+        self.score = self.score + rewards
+        self.time = self.time + self.valid
+
+    def restart(self, reset: Array, game_over: Array) -> None:
+        """The reset step wipes the memory, so that the next episode starts afresh."""
+        keep = self.agent.tensor(~reset)[:, None]
+        self.state = self.state * keep
+        self.last_action = self.last_action * keep
+        self.last_reward = self.last_reward * ~reset
+        self.time = self.time * ~game_over
+        self.discounted_return = self.discounted_return * ~game_over
+        self.score = self.score * ~game_over
+
+    def take_scores(self, infos: dict, done: Array) -> None:
+        """A task may report a score of its own, as Atari does when its rewards are clipped."""
+        reported = numbers_in(infos).get("episode.r", np.nan)
+        score = np.where(done & np.isfinite(reported), reported, self.score)
+        if not np.allclose(score, self.score, rtol=1e-3, atol=1e-3 * self.agent.reward_stats.std):
+            self.agent.facts["rescored"] = True
+        self.score = score
+
+    def logged_info(self, infos: dict, game_over: Array) -> Array:
+        """The numbers of --log-info. A key that N whole episodes have not had is a mistake."""
+        keys = self.agent.args.log_info
+        values = np.full((len(game_over), len(keys)), np.nan)
+        if keys:
+            numbers = numbers_in(infos)
+            seen = self.agent.facts["info"] = sorted({*self.agent.facts.get("info", ()), *numbers})
+            self.games += game_over.sum()
+            for column, key in enumerate(keys):
+                values[:, column] = numbers.get(key, np.nan)
+                is_early = self.games < len(game_over)
+                require(key in seen or is_early, f"--log-info {key}: the info's numbers are {seen}")
+        return values
+
+
+@dataclass
+class Episodes:
+    """What is reported of the episodes that end in a rollout."""
+
+    returns: Array  # the task's own score, if it reports one
+    discounted_returns: Array
+    lengths: Array
+    truncated_at: Array  # the lengths of those that were truncated
+    first_features: Array  # of the episodes that start in it
+    infos: Array  # the numbers of --log-info, at each step
+    final_infos: Array  # and at last steps
+
+
+def finished_episodes(rollout: Rollout) -> Episodes:
+    def rows(values: Tensor, chosen: Tensor) -> Array:
+        return values[chosen].numpy(force=True)
+
+    ends = rollout.valid & rollout.done
+    return Episodes(
+        returns=rows(rollout.score, rollout.game_over),
+        discounted_returns=rows(rollout.discounted_return, rollout.game_over),
+        lengths=rows(rollout.time.long(), rollout.game_over),
+        truncated_at=rows(rollout.time + 1, ends & ~rollout.terminated),
+        first_features=rows(rollout.features, rollout.valid & (rollout.time == 0)),
+        infos=rows(rollout.info, rollout.valid),
+        final_infos=rows(rollout.info, ends),
+    )
+
+
+def map_fields(function: Callable, *records: Record) -> Record:
+    """A dataclass like the given ones, with function(field of each) in every field."""
+    changed: dict = {}
+    for name, first in vars(records[0]).items():
+        values = [getattr(record, name) for record in records]
+        if isinstance(first, list):
+            changed[name] = list(map(function, *values))
+        else:
+            changed[name] = function(*values)
+    return replace(records[0], **changed)
+
+
+Record = TypeVar("Record", Rollout, Targets, Episodes)
+
+# ---- 6. Spaces and environments ------------------------------------------------------------------
+
+CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
+SIMPLE_SPACES = (spaces.Box, spaces.MultiBinary, *CHOICES)
+CURE = "wrap it as Box, Discrete, MultiDiscrete or MultiBinary"
 
 
 class BoxActions(nn.Module):
-    """Independent continuous choices, from a distribution that the first three members define."""
+    """Independent continuous choices. The first three members define their distribution."""
 
     OUTPUTS = 1  # of the actor, for each entry of an action
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         std = (self.log_std + self.noise_offset).exp()
-        return distributions.Normal(outputs, std, validate_args=False)  # a NaN must reach gradient_step's check
+        # Without validation, because a NaN must reach the check in gradient_step.
+        return distributions.Normal(outputs, std, validate_args=False)
 
     def squash(self, samples: Tensor) -> Tensor:
         return samples  # in units where -1 and 1 are the bounds of the space
@@ -891,319 +1366,497 @@ class BoxActions(nn.Module):
         self.log_std = nn.Parameter(torch.full([self.width], math.log(std)))
         self.noise_offset = 0.0  # see Agent.anneal
         self.bounds = np.array([space.low, space.high], float).reshape(2, -1)
-        self.bounded = (abs(self.bounds) < (1e30 if space.dtype.kind == "f" else 2**31 - 1)).all(0)  # huge is no bound
-        low, high = np.where(self.bounded, self.bounds, [[-1], [1]])
+        huge = 1e30 if space.low.dtype.kind == "f" else 2**31 - 1  # a bound that stands for none
+        bounded = (abs(self.bounds) < huge).all(0)
+        low, high = np.where(bounded, self.bounds, [[-1], [1]])
         self.center = ((high + low) / 2).clip(*self.bounds)
         self.radius = (high - low) / 2
+        self.bounded: Tensor = nn.Buffer(torch.tensor(bounded), persistent=False)
 
     def sample(self, outputs: Tensor, greedy: bool) -> Tensor:
-        return self.distribution(outputs).mean if greedy else self.distribution(outputs).sample()
+        policy = self.distribution(outputs)
+        return policy.mean if greedy else policy.sample()
 
     def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         policy = self.distribution(outputs)
         return policy.log_prob(actions).sum(-1), policy.entropy().sum(-1)
 
     def overshoot(self, outputs: Tensor) -> Tensor:
+        """Beyond a bound all actions are clipped alike, so no reward would pull a mean back."""
         excess = (self.squash(self.distribution(outputs).mean).abs() - 1).relu()
-        return excess.square() @ excess.new_tensor(self.bounded)
+        return (excess.square() * self.bounded).sum(-1)
 
     def for_envs(self, samples: Array) -> Array:
-        actions = (self.center + self.radius * self.squash(torch.from_numpy(samples)).numpy()).clip(*self.bounds)
-        actions = actions if self.space.dtype.kind == "f" else actions.round()
+        scaled = self.center + self.radius * self.squash(torch.from_numpy(samples)).numpy()
+        actions = scaled.clip(*self.bounds)
+        if self.space.low.dtype.kind != "f":
+            actions = actions.round()
         return actions.astype(self.space.dtype).reshape(-1, *self.space.shape)
 
 
 class DiscreteActions(nn.Module):
-    """Independent choices, each an index from 0: one for Discrete, several for MultiDiscrete and MultiBinary."""
+    """Independent choices: one for Discrete, and several for MultiDiscrete or MultiBinary."""
 
     OUTPUTS = 1
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: gym.Space) -> None:
         super().__init__()
         self.space = space
         self.starts = np.ravel(getattr(space, "start", 0)).astype(int)
-        sizes = 2 if isinstance(space, spaces.MultiBinary) else space.nvec if space.shape else space.n
-        self.sizes = np.broadcast_to(sizes, space.shape).ravel().tolist()
+        self.sizes = choice_sizes(space)
         self.width = sum(self.sizes)
+        self.noise_offset = 0.0
 
     def squash(self, samples: Tensor) -> Tensor:
-        one_hots = [samples[..., i, None] == torch.arange(n, device=samples.device) for i, n in enumerate(self.sizes)]
-        return torch.cat(one_hots, -1).float()
+        one_hots = [F.one_hot(samples[..., i], size) for i, size in enumerate(self.sizes)]
+        return torch.cat(one_hots, dim=-1).float()
 
     def sample(self, logits: Tensor, greedy: bool) -> Tensor:
-        parts = logits.split(self.sizes, -1)  # with Gumbel noise added, the argmax of each is a sample
-        scores = parts if greedy else [x - torch.empty_like(x).exponential_().log() for x in parts]
-        return torch.stack([x.argmax(-1) for x in scores], -1)
+        parts = logits.split(self.sizes, dim=-1)
+        if not greedy:  # with Gumbel noise added, the largest logit is a sample
+            parts = tuple(part - torch.empty_like(part).exponential_().log() for part in parts)
+        return torch.stack([part.argmax(-1) for part in parts], dim=-1)
 
     def log_prob_and_entropy(self, logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = torch.cat([part.log_softmax(-1) for part in logits.split(self.sizes, -1)], -1)
-        return (log_probs * self.squash(actions)).sum(-1), -(log_probs * log_probs.exp()).sum(-1)
+        entropy = -(log_probs.exp() * log_probs).sum(-1)
+        return (log_probs * self.squash(actions)).sum(-1), entropy
+
+    def allowed(self, masks: object, counts: Array) -> Array:
+        """Action masks as booleans [N, width]. Where one does not count, all is allowed."""
+        allowed = np.ones((len(counts), self.width), bool)
+        if counts.any():
+            rows = as_array(masks).reshape(len(counts), -1)[counts] != 0
+            parts = np.split(rows, np.cumsum(self.sizes)[:-1], axis=1)
+            if rows.shape[1] != self.width or not all(part.any(1).all() for part in parts):
+                needs = f"needs {self.width} entries, and must allow something"
+                raise TrainingError(f"an action_mask {needs}: {masks}")
+            allowed[counts] = rows
+        return allowed
 
     def for_envs(self, samples: Array) -> Array:
-        return (samples + self.starts).astype(self.space.dtype).reshape(-1, *self.space.shape)
+        return (samples + self.starts).astype(self.space.dtype).reshape(-1, *shape_of(self.space))
+
+
+def choice_sizes(space: gym.Space) -> list[int]:
+    if isinstance(space, spaces.Discrete):
+        return [int(space.n)]
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.nvec.ravel().tolist()
+    return [2] * spaces.flatdim(space)
+
+
+def shape_of(space: gym.Space) -> tuple[int, ...]:
+    return space.shape or ()
 
 
 class ObservationEncoder(nn.Module):
-    """A step holds each part of the observation raw, as `observation` or `observation.KEY`. Only this reads them."""
+    """Encodes each part of the observation on its own, and joins the results."""
 
-    def __init__(self, parts: dict[tuple, Any], args: Args) -> None:
+    def __init__(self, task: Task, args: Args) -> None:
         super().__init__()
-        self.spaces = parts
-        self.names = [".".join(map(str, ("observation", *path))) for path in parts]
-        self.parts = cast(Any, nn.ModuleList(PartEncoder(space, args) for space in parts.values()))
-        self.width = sum(part(torch.zeros(1, *part.shape)).shape[-1] for part in self.parts)
+        encoders = nn.ModuleList(PartEncoder(space, args) for space in task.parts.values())
+        self.parts = cast(Sequence[PartEncoder], encoders)
+        self.width = sum(part.width for part in self.parts)
 
-    def read(self, observations: Any) -> Json:
-        values = observations if type(observations) is tuple else [observations]  # a native vector form has one part
-        parts: Any = zip(self.names, self.parts, values, strict=True)
-        return {name: within(np.array(x), name, *part.range) for name, part, x in parts}  # a copy: envs reuse arrays
+    def forward(self, observation: list[Tensor]) -> Tensor:
+        pairs = zip(self.parts, observation, strict=True)
+        return torch.cat([part(x.reshape(-1, *part.shape)) for part, x in pairs], dim=-1)
 
-    def forward(self, steps: Batch) -> Tensor:
-        seen = [x(vars(steps)[name].reshape(-1, *x.shape)) for name, x in zip(self.names, self.parts, strict=True)]
-        return torch.cat(seen, -1).unflatten(0, steps.context.shape[:-1])
-
-    def update(self, rollout: Batch, may_narrow: bool = True) -> None:
-        for name, part in zip(self.names, self.parts, strict=True):
-            if stats := part.stats:  # one outlier must not flatten an input for good, so it counts as 100 std at most
-                x = torch.as_tensor(vars(rollout)[name][rollout.valid]).reshape(-1, *part.shape).to(stats.mean)
-                reach = 100 * stats.variance.sqrt().where(stats.variance > (1e-12 * stats.mean) ** 2, math.inf)
-                stats.update(x.clamp(stats.mean - reach, stats.mean + reach), may_narrow=may_narrow)
+    def update(self, rollout: Rollout, may_narrow: bool = True) -> None:
+        for part, x in zip(self.parts, rollout.observation, strict=True):
+            if part.stats is not None:
+                samples = x[rollout.valid].reshape(-1, *part.shape)
+                part.stats.update(part.without_outliers(samples, part.stats), may_narrow=may_narrow)
 
 
 class PartEncoder(nn.Module):
-    """One part of the observation. An image is scaled to 0..1, any other Box standardised, and a choice one-hot."""
+    """An image is scaled to 0..1, any other Box is standardised, and a choice becomes one-hot."""
 
-    def __init__(self, space: Any, args: Args) -> None:
+    ACTIVATION_BYTES = 15  # that a CNN keeps for the backward pass, for each byte of an image
+
+    def __init__(self, space: gym.Space, args: Args) -> None:
         super().__init__()
-        box = isinstance(space, spaces.Box)
-        self.shape = space.shape or (1,)
+        self.args = args
+        self.shape = shape_of(space) or (1,)
         self.image = is_image(space, args)
-        brightest = float(abs(space.high).max()) if box and self.image else 1
-        self.scale = 1 / brightest if 0 < brightest < 1e30 else 1
-        self.choices = DiscreteActions(space) if isinstance(space, DISCRETE) else None
-        self.range: Any = np.array([-1e100, 1e100])  # more would overflow a variance
-        if self.choices:
-            self.range = np.array([space.start, space.start + np.reshape(self.choices.sizes, space.shape) - 1])
-        self.stats = RunningStats(*self.shape) if box and not self.image and args.normalize_observations else None
+        self.scale = 1.0
+        self.stats = None
+        self.choices = None
+        if isinstance(space, CHOICES):
+            self.choices = DiscreteActions(space)
+            self.starts: Tensor = nn.Buffer(torch.tensor(self.choices.starts), persistent=False)
+        elif isinstance(space, spaces.Box) and self.image:
+            brightest = float(abs(space.high).max())
+            self.scale = 1 / brightest if 0 < brightest < 1e30 else 1.0
+        elif isinstance(space, spaces.Box) and args.normalize_observations:
+            self.stats = RunningStats(*self.shape)
         self.encoder = make_encoder(space, args)
+        blank_shape = (self.choices.width,) if self.choices else self.shape
+        self.width = self.encoder(torch.zeros(1, *blank_shape)).shape[-1]
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.image and torch.is_grad_enabled() and x.nbytes > PIECE_BYTES and len(x) > 1:  # bound the memory
-            pieces = x.split(max(1, PIECE_BYTES // x[0].nbytes))
-            return torch.cat([recompute_in_backward(self, piece, use_reentrant=False) for piece in pieces])
-        if self.choices:
-            x = self.choices.squash(x.flatten(1).long() - torch.as_tensor(self.choices.starts, device=x.device))
-        elif stats := self.stats:  # the tiny terms keep a constant input at 0, in any unit
-            std = (stats.variance + 1e-24 * stats.mean**2 + 1e-100).sqrt().where(stats.count > 0, 1)
-            x = self.soft_clip((x - stats.mean) / std)
-        return self.encoder((x * self.scale if self.image else x).float())
+        if self.choices is not None:
+            x = self.choices.squash(x.flatten(1).long() - self.starts)
+        elif self.stats is not None:
+            x = self.standardize(x, self.stats)
+        elif self.image:
+            budget = self.args.image_memory * 2**30 / self.ACTIVATION_BYTES
+            if torch.is_grad_enabled() and x.nbytes > budget:
+                encode = partial(recompute_in_backward, self.encode_images, use_reentrant=False)
+                return torch.cat([encode(piece) for piece in x.chunk(math.ceil(x.nbytes / budget))])
+            return self.encode_images(x)
+        return self.encoder(x.float())
 
-    def soft_clip(self, z: Tensor) -> Tensor:
-        return 5 * (z.clamp(-1000, 1000).float() / 5).asinh()  # a hard clip would make rare values look alike
+    def encode_images(self, images: Tensor) -> Tensor:
+        return self.encoder((images * self.scale).float())
+
+    def standardize(self, x: Tensor, stats: RunningStats) -> Tensor:
+        # The tiny terms keep a constant input at 0, in any unit.
+        std = (stats.variance + 1e-24 * stats.mean**2).sqrt() + 1e-37
+        z = (x - stats.mean) / std.where(stats.count > 0, 1)
+        if self.args.observation_clip == "hard":
+            return z.clamp(-10, 10)
+        # Nearly linear up to 5 std. A hard clip would make all rare values look alike.
+        return 5 * torch.asinh(z.clamp(-1000, 1000).float() / 5)
+
+    def without_outliers(self, samples: Tensor, stats: RunningStats) -> Tensor:
+        """One outlier must not flatten an input for good, so it counts as 100 std at most."""
+        if self.args.observation_clip == "hard":
+            return samples
+        has_varied = stats.variance > (1e-12 * stats.mean) ** 2
+        reach = torch.where(has_varied, 100 * stats.variance.sqrt(), math.inf)
+        return samples.to(reach).clamp(stats.mean - reach, stats.mean + reach)
 
 
-def make_encoder(space: Space, args: Args) -> nn.Module:
-    """The module that first sees a part of the observation: [B, *space.shape] -> [B, any width]."""
-    return ImageEncoder(space.shape or ()) if is_image(space, args) else nn.Flatten()
+def make_encoder(space: gym.Space, args: Args) -> nn.Module:
+    """The module that first sees a part of the observation: [B, *space.shape] -> [B, any]."""
+    if is_image(space, args):
+        return ImageEncoder(shape_of(space))
+    return nn.Flatten()
 
 
 def image_axes(shape: tuple[int, ...]) -> list[int]:
-    """Height and width: the two neighbouring axes that hold the largest square. Others are channels or frames."""
-    first = max(range(len(shape) - 1), key=lambda i: (min(shape[i : i + 2]), shape[i] == shape[i + 1]))
+    """Height and width: the neighbouring axes with the largest square. The others are channels."""
+    squares = [(min(height, width), height == width) for height, width in pairwise(shape)]
+    first = squares.index(max(squares))
     return [first, first + 1]
 
 
-def is_image(space: Any, args: Args) -> bool:
-    """For auto, a grid of at least 5 by 5: of bytes or booleans, or of floats from 0 to 1 or 255 with channels."""
-    if args.encoder == "mlp" or isinstance(space, DISCRETE) or len(space.shape) < 2:
+def is_image(space: gym.Space, args: Args) -> bool:
+    """For auto, a grid of at least 5 by 5: of bytes, of booleans, or of colours up to 1 or 255."""
+    shape = shape_of(space)
+    if args.encoder == "mlp" or isinstance(space, CHOICES) or len(shape) < 2:
         return False
-    pixels = isinstance(space, spaces.MultiBinary) or space.dtype in (np.uint8, bool)
-    pixels = pixels or (len(space.shape) > 2 and not space.low.any() and space.high.max() in (1, 255))
-    return args.encoder == "cnn" or (pixels and min(space.shape[axis] for axis in image_axes(space.shape)) >= 5)
+    if args.encoder == "cnn":
+        return True
+    if min(shape[axis] for axis in image_axes(shape)) < 5:
+        return False
+    if not isinstance(space, spaces.Box) or space.dtype in (np.uint8, bool):
+        return True
+    return len(shape) > 2 and not space.low.any() and space.high.max() in (1, 255)
 
 
 class ImageEncoder(nn.Module):
-    """The three convolutions of Mnih et al. 2015, doi.org/10.1038/nature14236, or just one for a small grid."""
+    """The three convolutions of DQN, or a single one for a small grid.
+
+    Mnih et al. 2015, doi.org/10.1038/nature14236.
+    """
+
+    FIELD = 36  # pixels a side that one output of the three convolutions sees
+    STRIDE = 8  # pixels from one such field to the next
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.axes = [1 + axis for axis in image_axes(shape)]
-        height, width = (shape[axis - 1] for axis in self.axes)
+        height, width = (shape[axis] for axis in image_axes(shape))
         channels = math.prod(shape) // (height * width)
-        side = min(height, width)
+        self.padding = [0, 0, 0, 0]
+        if min(height, width) >= self.FIELD:
+            convolutions = [
+                nn.Conv2d(channels, 32, kernel_size=8, stride=4),
+                nn.Conv2d(32, 64, kernel_size=4, stride=2),
+                nn.Conv2d(64, 64, kernel_size=3),
+            ]
+            # Up to a whole number of strides, or the last rows and columns would not be seen.
+            self.padding[1] = (self.FIELD - width) % self.STRIDE
+            self.padding[3] = (self.FIELD - height) % self.STRIDE
+        else:
+            convolutions = [nn.Conv2d(channels, 16, kernel_size=min(3, height, width))]
         self.layers = nn.Sequential()
-        for outputs, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if side >= 36 else [(16, min(3, side), 1)]:
-            layer: Any = nn.Conv2d(channels, outputs, kernel, stride)
+        for layer in convolutions:
             nn.init.orthogonal_(layer.weight, math.sqrt(2))
-            nn.init.zeros_(layer.bias)
+            nn.init.zeros_(cast(Tensor, layer.bias))
             self.layers.extend([layer, nn.ReLU(inplace=True)])
-            channels = outputs
 
     def forward(self, images: Tensor) -> Tensor:
-        images = images.movedim(self.axes, [-2, -1]).unsqueeze(1).flatten(1, -3)  # [B, channels, height, width]
-        features = self.layers(images.contiguous(memory_format=torch.channels_last)).flatten(1)  # the faster layout
-        # Scale to a fixed norm, or the next layer's biases would outweigh a dim image such as a grid of small codes.
+        images = images.movedim(self.axes, [-2, -1])
+        images = images.unsqueeze(1).flatten(1, -3)  # [B, channels, height, width]
+        if any(self.padding):
+            images = F.pad(images, self.padding)
+        features = self.layers(images.contiguous(memory_format=torch.channels_last)).flatten(1)
+        # At a fixed size, or the next layer's biases would outweigh a dim image.
         return F.normalize(features) * (0.25 * math.sqrt(features.shape[1]))
 
 
-def leaves(space: Any, path: tuple = ()) -> dict[tuple, Any]:
-    """The simple spaces within an observation, each under the keys that lead to it. A Dict's text is left out."""
-    if isinstance(space, SIMPLE):
+@dataclass
+class Task:
+    """What an agent must know of its environment."""
+
+    parts: dict[tuple, gym.Space]  # the observation's simple spaces, under the keys that lead there
+    action_space: gym.Space
+    time_limit: int | None
+
+    def pixels(self, args: Args) -> int:
+        return sum(spaces.flatdim(part) for part in self.parts.values() if is_image(part, args))
+
+    def split(self, observations: object) -> Iterator[Array]:
+        """A copy of each part, because an environment may reuse its arrays."""
+        for path, space in self.parts.items():
+            part = as_array(reduce(getitem, path, cast(dict, observations))).astype(space.dtype)
+            yield finite(part, ".".join(map(str, ("observation", *path))), limit=1e100)
+
+    def outline(self) -> object:
+        """What must stay the same for one agent: all but the bounds of a Box observation."""
+        parts = [x.shape if isinstance(x, spaces.Box) else x for x in self.parts.values()]
+        return list(self.parts), parts, self.action_space
+
+
+def simple_parts(space: gym.Space, path: tuple = ()) -> dict[tuple, gym.Space]:
+    """The simple spaces within a nested one. The text in a Dict is left out."""
+    if isinstance(space, SIMPLE_SPACES):
         return {path: space}
-    require(isinstance(space, spaces.Dict | spaces.Tuple), f"cannot observe {space}; {CURE}")
-    keys = [key for key in space if space[key].dtype != np.dtype(str)] if isinstance(space, spaces.Dict) else None
-    return {k: x for key in keys or range(len(space)) for k, x in leaves(space[key], (*path, key)).items()}
+    inner: dict = {}
+    if isinstance(space, spaces.Tuple):
+        inner = dict(enumerate(space))
+    elif isinstance(space, spaces.Dict):
+        inner = {key: part for key, part in space.items() if part.dtype != np.dtype(str)}
+    require(inner, f"cannot observe {space}; {CURE}")
+    parts: dict[tuple, gym.Space] = {}
+    for key, part in inner.items():
+        parts |= simple_parts(part, (*path, key))
+    return parts
 
 
-def conform(space: Any, value: Any, name: str) -> Array:
-    """A value in the shape and dtype of its space, unless that would change its meaning."""
-    x = value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
-    fits = x.shape == space.shape or x.squeeze().shape == tuple(n for n in space.shape if n != 1)
-    exact = x.dtype == space.dtype or space.dtype.kind == "f" or np.array_equal(x.astype(space.dtype), x)
-    if not (fits and exact and x.dtype.kind in "biuf"):
-        raise TrainingError(f"the {name} {value!r:.80} of shape {x.shape} and dtype {x.dtype} does not fit {space}")
-    return x.astype(space.dtype, copy=False).reshape(space.shape)
+def as_array(value: object) -> Array:
+    return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
 
 
-def within(values: Array, name: str, low: Any, high: Any) -> Array:
-    """The values of N environments, if all lie in this range. A NaN never does."""
-    if not (inside := (values >= low) & (values <= high)).all():
-        index, *entry = np.argwhere(~inside)[0].tolist()
-        raise TrainingError(f"environment {index}: {name}{entry or ''} is {values[index, *entry]}, out of range")
+def finite(values: Array, name: str, limit: float) -> Array:
+    """The values of N environments, unless one is NaN or so large that a variance overflows."""
+    if values.dtype.kind == "f" and not abs(values).max() <= np.float64(limit):
+        env, *entry = np.argwhere(~(abs(values) <= np.float64(limit)))[0].tolist()
+        raise TrainingError(f"environment {env}: {name}{entry or ''} is {values[env, *entry]}")
     return values
 
 
-class CheckedEnv(gym.Wrapper):
-    """Gives the observation as a tuple of checked parts. Of the info it keeps what is used, which is sure to stack."""
+def numbers_in(infos: dict, prefix: str = "", present: Array | bool = True) -> dict[str, Array]:
+    """Each number of a vector form's infos, with NaN for the environments that lack it."""
+    numbers: dict[str, Array] = {}
+    for key, value in infos.items():
+        has_it = present & as_array(infos.get(f"_{key}", True))
+        if isinstance(value, dict):
+            numbers |= numbers_in(value, f"{prefix}{key}.", has_it)
+        elif isinstance(value, Array | Tensor) and value.ndim == 1 and str(key)[:1] != "_":
+            values = as_array(value)
+            if values.dtype.kind in "biuf":
+                numbers[f"{prefix}{key}"] = np.where(has_it, values, np.nan)
+    return numbers
 
-    def __init__(self, env: gym.Env, args: Args) -> None:
+
+def stackable(info: dict) -> dict:
+    """Gymnasium stacks each key in the type of its first value, which would round 0.5 after 0."""
+    tidy: dict = {}
+    for key, value in info.items():
+        if isinstance(value, Array | Tensor | np.generic):
+            value = value.squeeze().tolist()  # a number, or a list, whose length may vary
+        if isinstance(value, dict):
+            tidy[key] = stackable(value)
+        elif value is not None:
+            tidy[key] = float(value) if isinstance(value, int) else value
+    return tidy
+
+
+def find_mask(observation: object, info: dict, method: Callable | None) -> object:
+    if "action_mask" in info:
+        return info["action_mask"]
+    if callable(method):
+        return method()
+    return observation.get("action_mask") if isinstance(observation, dict) else None
+
+
+class Game(gym.Wrapper):
+    """Lies under all other wrappers. If a reset does not get here, only a life has been lost."""
+
+    resets = 0
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        self.resets += 1
+        result = self.env.reset(seed=seed, options=options)
+        fits = isinstance(result, tuple) and isinstance(result[-1], dict)
+        require(fits, f"reset must return (observation, info), and gave {result!r:.80}")
+        return result
+
+
+class TidyEnv(gym.Wrapper):
+    """Lies over all other wrappers, and makes the info fit for stacking."""
+
+    def __init__(self, env: gym.Env, game: Game, args: Args) -> None:
         super().__init__(env)
-        require(isinstance(env.action_space, SIMPLE), f"cannot act in {env.action_space}; {CURE}")
-        self.log_info = args.log_info
+        self.game = game
+        self.masked = args.action_masks and not isinstance(env.action_space, spaces.Box)
+        self.mask_method = None
+        if env.has_wrapper_attr("action_masks"):
+            self.mask_method = env.get_wrapper_attr("action_masks")
         self.time_limit = env.spec.max_episode_steps if env.spec else None
-        self.parts = leaves(env.observation_space)
-        self.observation_space = spaces.Tuple(self.parts.values())
-        layer: Any = self
-        while layer is not None:
-            cure = "would start blank in each evaluation. Remove it: the script normalises, and saves its statistics"
-            require(not vars(layer).get("_update_running_mean"), f"{type(layer).__name__} {cure}")
-            if isinstance(layer, gym.wrappers.ClipAction) and layer.action_space == self.action_space:
-                self.action_space = layer.env.action_space  # the bounds that it hides, to which actions are scaled
-            for space in (layer.action_space, layer.observation_space):  # which an environment may sample from
-                space.seed(random.getrandbits(32))
-            layer = layer.env if isinstance(layer, gym.Wrapper) else None
-        shapes = [(path, (x.shape, x.dtype) if isinstance(x, spaces.Box) else x) for path, x in self.parts.items()]
-        self.outline = shapes, self.action_space  # what must stay the same for one agent
-        maskable = args.action_masks and not isinstance(env.action_space, spaces.Box)
-        self.sizes = DiscreteActions(env.action_space).sizes if maskable else None
-        self.ask_mask = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
 
-    def reset(self, **kwargs: Any) -> tuple[Any, Json]:
-        return self.read(*self.env.reset(**kwargs), done=False)
+        layers: list[gym.Env] = [self]
+        while isinstance(layers[-1], gym.Wrapper):
+            layers.append(layers[-1].env)
+        for layer, inner in pairwise(layers):
+            if isinstance(layer, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward):
+                problem = f"{type(layer).__name__} would start blank in each evaluation"
+                require(
+                    not layer.update_running_mean, f"{problem}. Remove it: the script does that"
+                )
+            if (
+                isinstance(layer, gym.wrappers.ClipAction)
+                and layer.action_space == self.action_space
+            ):
+                self.action_space = inner.action_space  # the bounds that this wrapper hides
+            inner.action_space.seed(random.getrandbits(32))  # an environment may sample its spaces
+            inner.observation_space.seed(random.getrandbits(32))
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, Json]:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        resets = self.game.resets
+        observation, info = self.env.reset(seed=seed, options=options)
+        info = self.tidy(observation, info, done=False)
+        if 0 < resets == self.game.resets:
+            info["game_goes_on"] = True
+        return observation, info
+
+    def step(self, action: object) -> tuple:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        parts, info = self.read(observation, info or {}, terminated or truncated)
-        return parts, float(conform(NUMBER, reward, "reward")), bool(terminated), bool(truncated), info
+        info = self.tidy(observation, info or {}, done=terminated or truncated)
+        return observation, as_array(reward).item(), terminated, truncated, info
 
-    def read(self, observation: Any, info: Json, done: bool) -> tuple[Any, Json]:
-        used = {}
-        mask = observation.get("action_mask") if isinstance(observation, dict) else None
-        mask = info.get("action_mask", self.ask_mask() if callable(self.ask_mask) and not done else mask)
-        if mask is not None and self.sizes and not done:
-            used["forbidden"] = x = np.concatenate(mask if isinstance(mask, tuple | list) else [mask], None) == 0
-            if len(x) != sum(self.sizes) or any(part.all() for part in np.split(x, np.cumsum(self.sizes)[:-1])):
-                raise TrainingError(f"an action_mask needs {sum(self.sizes)} entries and must allow something: {mask}")
-        score = info["episode"] if done and isinstance(info.get("episode"), dict) else {}
-        if score or self.log_info:
-            numbers = [score.get("r"), score.get("l"), *map(info.get, self.log_info)]
-            used["reported"] = np.array([math.nan if x is None else conform(NUMBER, x, "info") for x in numbers])
-        parts = [conform(x, reduce(getitem, path, observation), "observation") for path, x in self.parts.items()]
-        return tuple(parts), used
-
-
-def read_scores(collector: Collector, step: Batch, infos: Json) -> None:
-    """If a task reports its own scores, as Atari does, a termination without one is a lost life and not `game_over`."""
-    step.reported = np.full((len(step.done), 2 + len(collector.agent.args.log_info)), np.nan)  # score, length, infos
-    if "reported" in infos:
-        step.reported[infos["_reported"]] = infos["reported"][infos["_reported"]]
-    scored = np.isfinite(step.reported[:, 0])
-    collector.agent.facts["scored"] |= bool(scored.any())
-    lost_life = step.terminated & ~scored & collector.agent.facts["scored"] & (collector.lives_lost < MAX_LIVES)
-    collector.lives_lost = (collector.lives_lost + lost_life) * ~scored
-    step.game_over = step.done & ~lost_life
+    def tidy(self, observation: object, info: dict, done: bool) -> dict:
+        tidy = stackable(info)
+        tidy.pop("action_mask", None)
+        mask = find_mask(observation, info, self.mask_method) if self.masked and not done else None
+        if mask is not None:
+            parts = mask if isinstance(mask, tuple | list) else [mask]
+            tidy["action_mask"] = np.concatenate(list(map(as_array, parts)), axis=None) != 0
+        return tidy
 
 
 def wrap_env(env: gym.Env, args: Args) -> gym.Env:
-    """Every environment goes through here. Add your wrappers."""
+    """Training, evaluation and video all go through here. Add your wrappers."""
     for name in args.env_wrappers:
-        env = pkgutil.resolve_name(name)(env)
+        env = build(f"--env-wrappers {name}", resolve("--env-wrappers", name), env)
     return env
 
 
-def make_env(args: Args, step_limit: int = 0) -> CheckedEnv:
-    if os.getcwd() not in sys.path:  # for module:Id and --env-wrappers
-        sys.path.append(os.getcwd())
-    module, _, name = args.env_id.rpartition(":")
-    import_module(module or "gymnasium")
-    name = own if (own := f"{module.split('.')[0]}/{name}") in gym.registry else name  # others may take a bare id
-    vector_only = name in gym.registry and not gym.spec(name).entry_point
-    make = tools("a vector-only environment").make_single_env if vector_only else gym.make
-    env = wrap_env(make(name, **{"disable_env_checker": True} | env_kwargs(args.env_kwargs)), args)
-    return CheckedEnv(gym.wrappers.TimeLimit(env, step_limit) if step_limit else env, args)
+def make_env(args: Args, step_limit: int = 0) -> gym.Env:
+    env_id = registered_id(args.env_id)
+    make = gym.make
+    if env_id in gym.registry and gym.spec(env_id).entry_point is None:
+        make = tools("a vector-only environment without --native-envs").make_single_env
+    kwargs = {"disable_env_checker": True} | env_kwargs(args.env_kwargs)
+    game = Game(build(f"--env-id {args.env_id} or its --env-kwargs", make, env_id, **kwargs))
+    env = wrap_env(game, args)
+    if step_limit:
+        env = gym.wrappers.TimeLimit(env, step_limit)
+    return TidyEnv(env, game, args)
 
 
-def inspect_env(args: Args) -> CheckedEnv:
-    """An environment that is closed already, for its spaces and its time limit."""
-    try:
-        env = make_env(args)
-    except Exception as error:
-        misnamed = re.search("keyword argument|required positional|^module '|^invalid format|gymnasium.Env", str(error))
-        if not (misnamed or isinstance(error, gym.error.Error | ImportError)):
-            raise  # a bug in the environment, and no mistake in the settings
-        raise SettingError(f"--env-id {args.env_id}, its --env-kwargs or --env-wrappers: {error}") from error
-    with env, suppress(Exception):  # under a wrapper that skips frames, the time limit is fewer steps of the agent
-        if env.time_limit and not isinstance(env.env, gym.wrappers.TimeLimit):
-            env.reset(seed=0)
-            frames = env.get_wrapper_attr("_elapsed_steps")
-            env.step(env.action_space.sample())
-            env.time_limit = math.ceil(env.time_limit / (env.get_wrapper_attr("_elapsed_steps") - frames))
-    return env
-
-
-def make_envs(args: Args, count: int, step_limit: int = 0) -> gym.vector.VectorEnv:
-    """A native vector form, such as CartPole's, is much faster. It serves if nothing sets the single form apart."""
+def make_envs(args: Args, count: int, step_limit: int = 0) -> VectorEnv:
+    if args.native_envs:
+        return make_native_envs(args, count)
     if args.async_envs:
         return tools("--async-envs").make_async_envs(THIS, args, count, step_limit)
-    kwargs = env_kwargs(args.env_kwargs)
-    with suppress(Exception):  # wrap_env fails on None if it touches an environment; a native form may lack a keyword
-        if not (step_limit or args.log_info or "max_episode_steps" in kwargs or wrap_env(cast(gym.Env, None), args)):
-            with make_env(args) as env:
-                spec: Any = env.env.spec
-                require(spec.vector_entry_point and not spec.additional_wrappers and not env.reset()[1], "no match")
-            with closing(gym.make_vec(spec.id, 1, **kwargs)) as one:
-                same = (env.parts, env.action_space) == ({(): one.single_observation_space}, one.single_action_space)
-            if same and one.metadata["autoreset_mode"] == gym.vector.AutoresetMode.NEXT_STEP:
-                (envs := gym.make_vec(spec.id, count, **kwargs)).action_space.seed(random.getrandbits(32))
-                return envs
-    return gym.vector.SyncVectorEnv([partial(make_env, args, step_limit)] * count)
+    return gym.vector.SyncVectorEnv([partial(make_env, args, step_limit)] * count, copy=False)
 
 
-# ---- 4. Settings, evaluation and the run folder ----------------------------------------------------------------------
+def make_native_envs(args: Args, count: int) -> VectorEnv:
+    require(
+        not (args.env_wrappers or args.async_envs), "--native-envs takes no wrappers or workers"
+    )
+    make = partial(gym.make_vec, registered_id(args.env_id), count, "vector_entry_point")
+    envs = cast(VectorEnv, build("--native-envs", make, **env_kwargs(args.env_kwargs)))
+    for name in ("single_observation_space", "single_action_space"):
+        require(hasattr(envs, name), f"--native-envs: the vector form has no {name}")
+    resets_next = envs.metadata.get("autoreset_mode") == gym.vector.AutoresetMode.NEXT_STEP
+    require(resets_next, "--native-envs needs a vector form whose autoreset_mode is NEXT_STEP")
+    return envs
 
-THIS = sys.modules[__name__]  # handed to distppo_tools, so that they work on a changed copy of this file too
-FORMAT_VERSION = 6
+
+def read_task(args: Args) -> Task:
+    with closing(make_envs(args, 1)) as envs:
+        if envs.spec is not None:  # only a native form has one
+            time_limit = envs.spec.kwargs.get("max_episode_steps")
+        else:
+            (time_limit,) = cast(gym.vector.SyncVectorEnv, envs).get_attr("time_limit")
+    action_space = envs.single_action_space
+    require(isinstance(action_space, SIMPLE_SPACES), f"cannot act in {action_space}; {CURE}")
+    parts = simple_parts(envs.single_observation_space)
+    return Task(parts, action_space, None if time_limit == -1 else time_limit)
+
+
+def registered_id(env_id: str) -> str:
+    """Import the module of module:Id. Its own namespace wins, as others may take the bare Id."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    module, _, name = env_id.rpartition(":")
+    if module:
+        resolve("--env-id", f"{module}:")
+    own = f"{module.split('.')[0]}/{name}"
+    return own if own in gym.registry else name
+
+
+def resolve(setting: str, name: str) -> Callable:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SettingError(f"{setting} {name}: {error}") from error
+
+
+def build(setting: str, make: Callable, *args: object, **kwargs: object) -> gym.Env:
+    """A call that does not fit is a bad setting. An error from within it keeps its traceback."""
+    try:
+        return make(*args, **kwargs)
+    except gym.error.Error as error:
+        raise SettingError(f"{setting}: {error}") from error
+    except TypeError as error:
+        trace = (error.__cause__ or error).__traceback__  # gym.make raises the error anew
+        if trace and trace.tb_next:
+            raise
+        raise SettingError(f"{setting}: {error}") from error
+
+
+# ---- 7. Evaluation and the run folder ------------------------------------------------------------
+
+THIS = sys.modules[__name__]  # handed to the tools, so that they work on a changed copy too
+FORMAT_VERSION = 7
 CHECKPOINT_SECONDS = 15
-EVAL_STEP_LIMIT = 10_000  # for an episode of an environment that has no time limit
-NEED_TOOLS = ("resume", "init_from", "eval_every", "capture_video", "track")
+LOCK_SECONDS = 10  # after which the lock of a run that died on another machine is taken over
+EVAL_EPISODES = 32
+EVAL_STEP_LIMIT = 10_000  # for an episode of a task that has no time limit
+QUIET_STEPS = 50_000  # without a gain or a termination, after which the run suggests more noise
+TRAINING_STREAM = 1  # of random numbers
+EVALUATION_STREAM = 2
+CALLBACK_FLAGS = ["resume", "init_from", "eval_every", "capture_video", "track"]
 RANGES = {
-    (1, math.inf): "total_timesteps num_steps num_minibatches update_epochs eval_every bptt_steps",
-    (0, math.inf): "seed ent_coef vf_coef burn_in_steps",
+    (0, math.inf): "seed ent_coef vf_coef return_memory std_decay bounds_coef burn_in_steps",
+    (0, 1): "gamma gae_lambda first_step_share settle_observations",
+    (0, 0.9999): "noise_correlation",
+    (0, 10**7): "eval_episodes",
     (1e-30, math.inf): "learning_rate clip_coef max_grad_norm target_kl clip_range_vf initial_std",
-    (0, 1): "gamma gae_lambda",
+    (1e-6, math.inf): "image_memory",
+    (1, math.inf): "total_timesteps num_steps num_minibatches update_epochs eval_every",
+    (1, 10**6): "advantage_memory bptt_steps",
     (1, 4096): "hidden_size threads",
     (1, 65_536): "num_envs",
-    (0, 10**7): "eval_episodes",
 }
 
 
@@ -1222,325 +1875,522 @@ def require(holds: object, message: str) -> None:
 
 def say(message: str, end: str = "\n") -> None:
     with suppress(OSError):  # if nobody is listening any more, training goes on
-        print("\r\033[K" * sys.stderr.isatty() + message, end=end, file=sys.stderr, flush=True)
+        clear_line = "\r\033[K" if sys.stderr.isatty() else ""
+        print(clear_line + message, end=end, file=sys.stderr, flush=True)
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def tools(needed_by: str) -> Any:
-    """The package for all that reads a run's folder or runs beside training. Plain training does not import it."""
-    cure = "run `pip install .` in a clone of distppo, or copy its folder distppo_tools next to this file"
+def tools(needed_by: str) -> ModuleType:
+    """All that reads a run's folder or runs beside training. Plain training does not import it."""
+    cure = "run `pip install .` in a clone of distppo, or copy distppo_tools/ next to this file"
     require(util.find_spec("distppo_tools"), f"{needed_by} needs the package distppo_tools: {cure}")
     return import_module("distppo_tools.hooks")
 
 
-def as_json(name: str, x: Any) -> Any:
-    require(isinstance(x, Path | np.generic | Array), f"{flag(name)} cannot hold {x!r}")
-    return str(x) if isinstance(x, Path) else x.tolist()
+@cache
+def setting_types() -> dict:
+    return get_type_hints(Args, globals())
 
 
 def check_args(args: Args) -> None:
-    """Refuse what the annotations and RANGES do not allow. Paths, lists, dicts and NumPy's numbers become plain."""
-    for name, hint in get_type_hints(Args, globals()).items():
-        x = getattr(args, name)
-        for parse in (json.loads, ast.literal_eval) if name.endswith("kwargs") else ():  # JSON, or Python's own form
-            with suppress(ValueError, TypeError, SyntaxError):
-                x = parse(x)
-        require(isinstance(x, dict) or not name.endswith("kwargs"), f'{flag(name)} must be like {{"n": 5}}, got {x}')
-        x = json.loads(json.dumps(x, default=partial(as_json, name)))
-        x = json.dumps(x) if isinstance(x, dict) else x
-        if get_origin(hint) is tuple:
-            x = (x,) if isinstance(x, str) else tuple(x)
+    """tyro checks the types and choices of flags, but a Python caller has only this."""
+    for name, hint in setting_types().items():
+        value = getattr(args, name)
+        if name.endswith("env_kwargs"):
+            setattr(args, name, as_json_object(name, value))
+        elif hint == tuple[str, ...]:
+            setattr(args, name, (value,) if isinstance(value, str) else tuple(value))
+        elif isinstance(value, np.generic):
+            setattr(args, name, value.item())
         elif get_origin(hint) is Literal:
-            require(x in get_args(hint), f"{flag(name)} must be one of {', '.join(get_args(hint))}, got {x}")
-        else:
-            fits = isinstance(x, hint) or (isinstance(x, int) and isinstance(0.0, hint))
-            require(fits and (not isinstance(x, float) or math.isfinite(x)), f"{flag(name)} cannot be {x!r}")
-        for low, high in (bounds for bounds, names in RANGES.items() if name in names.split()):
-            require(x is None or low <= x <= high, f"{flag(name)} must be from {low:,} to {high:,}, got {x}")
-        setattr(args, name, x)
-    env_kwargs(args.env_kwargs, args.eval_env_kwargs)
+            require(value in get_args(hint), f"{flag(name)} must be one of {get_args(hint)}")
+
+    for (low, high), names in RANGES.items():
+        for name in names.split():
+            value = getattr(args, name)
+            is_number = isinstance(value, setting_types()[name] | int)
+            fits = is_number and (value is None or (low <= value <= high and value < math.inf))
+            require(fits, f"{flag(name)} must be from {low:,} to {high:,}, got {value!r}")
 
 
-def env_kwargs(*layers: str) -> Json:
-    """Objects as one, in which the last wins. A time limit of null is lifted."""
+def as_json_object(name: str, value: object) -> str:
+    """Keyword arguments as JSON text, from that text, from Python's form of it or from a dict."""
+    for parse in (json.loads, ast.literal_eval):
+        if isinstance(value, str):
+            with suppress(ValueError, SyntaxError, TypeError):
+                value = parse(value)
+    require(isinstance(value, dict), f'{flag(name)} must be like {{"n": 5}}, got {value}')
+
+    def convert(x: object) -> object:
+        require(isinstance(x, Path | np.generic | Array), f"{flag(name)} cannot hold {x!r}")
+        return plain(x)
+
+    return json.dumps(value, default=convert)
+
+
+def env_kwargs(*layers: str) -> dict:
+    """JSON objects as one, in which the last wins. A time limit of null is lifted."""
     kwargs = {key: value for text in layers for key, value in json.loads(text).items()}
-    if (limit := kwargs.get("max_episode_steps", -1)) != -1:
-        valid = limit is None or (isinstance(limit, int | float) and limit >= 1 and limit % 1 == 0)
-        require(valid, f"--env-kwargs: max_episode_steps must be a positive integer or null, got {limit!r}")
+    limit = kwargs.get("max_episode_steps", -1)
+    if limit != -1:
+        fits = limit is None or (isinstance(limit, int | float) and limit >= 1 and limit % 1 == 0)
+        require(fits, f"--env-kwargs: max_episode_steps must be a count or null, got {limit!r}")
         kwargs["max_episode_steps"] = int(limit or -1)
     return kwargs
 
 
-def fit(args: Args, **defaults: Any) -> Any:
-    return replace(args, **{name: x for name, x in (USUAL | defaults).items() if getattr(args, name) is None})
+def plain(value: object) -> object:
+    """For JSON, a value of any other type."""
+    return value.tolist() if isinstance(value, np.generic | Array) else str(value)
 
 
-def make_agent(args: Args, env: CheckedEnv) -> Agent:
-    require(args.device != "cuda" or torch.cuda.is_available(), "--device cuda: torch finds no GPU here")
-    pixels = sum(spaces.flatdim(x) for x in env.parts.values() if is_image(x, args))
-    require(pixels or args.encoder != "cnn", f"--encoder cnn needs a Box with a height and a width, got {env.parts}")
-    widths = [sum(map(spaces.flatdim, env.parts.values())) - pixels, spaces.flatdim(env.action_space)]
-    require(max(widths) <= 10**6, f"a space has {max(widths):,} entries, and the limit is 1,000,000")
-    steps = 0 if args.eval_only else fit(args).num_envs * args.num_steps
-    needed = steps * (24 * sum(widths) + 2 * pixels + 16 * args.hidden_size) + 48 * args.hidden_size**2  # at least
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else math.inf
-    require(needed < memory, f"--num-envs times --num-steps needs over {needed / 2**30:,.0f} GiB of memory; lower them")
-    box = isinstance(env.action_space, spaces.Box)
-    horizon = fit_horizon(env.time_limit) if box and env.time_limit and args.gamma is None else {}
-    num_envs = 16 if args.total_timesteps < (6000 if box else 3000) * args.num_steps else 32  # for enough updates
-    return Agent(fit(args, num_envs=num_envs, **horizon), env)
+def settings(args: Args) -> dict:
+    """The settings as strict JSON holds them."""
+    return json.loads(json.dumps(asdict(args), default=plain), parse_constant=str)
+
+
+def for_evaluation(args: FittedArgs) -> FittedArgs:
+    return replace(args, env_kwargs=json.dumps(env_kwargs(args.env_kwargs, args.eval_env_kwargs)))
+
+
+def make_agent(args: Args, task: Task) -> Agent:
+    return Agent(checked_size(fit_defaults(args, task), task), task)
+
+
+def checked_size(args: FittedArgs, task: Task) -> FittedArgs:
+    """Refuse at once what this machine cannot run."""
+    try:
+        torch.empty(0, device=args.device)
+    except (RuntimeError, AssertionError, ImportError) as error:  # the kind depends on the device
+        raise SettingError(f"--device {args.device}: {error}") from error
+    pixels = task.pixels(args)
+    require(pixels or args.encoder != "cnn", f"--encoder cnn needs a grid, got {task.parts}")
+    inputs = sum(map(spaces.flatdim, task.parts.values())) - pixels
+    outputs = spaces.flatdim(task.action_space)
+    widest = max(inputs, outputs)
+    require(widest <= 10**6, f"a space has {widest:,} entries, and the limit is 1,000,000")
+
+    step_bytes = 24 * (inputs + outputs) + 2 * pixels + 16 * args.hidden_size
+    steps = 0 if args.eval_only else args.num_envs * args.num_steps
+    needed = steps * step_bytes + 48 * args.hidden_size**2
+    if os.name == "posix":
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        problem = f"--num-envs times --num-steps needs over {needed / 2**30:,.0f} GiB of memory"
+        require(needed < memory, f"{problem}; lower them, or the size of the network")
+    return args
 
 
 @contextmanager
 def isolated(args: Args, *keys: int) -> Iterator[int]:
-    """Seed the global generators and set torch up for one block, then put back what the caller had."""
-    # Hashed, because Gymnasium gives environment i the seed `seed + i`: runs 1 and 2 would share most streams.
+    """Seed the global generators and set torch up for one block. Then undo all of that."""
+    # Hashed, because Gymnasium seeds environment i with `seed + i`, so near seeds share streams.
     seed = int(np.random.SeedSequence((args.seed, *keys)).generate_state(1)[0] >> 1)
-    with torch.random.fork_rng(range(torch.cuda.is_initialized())), chdir("."), ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())
-        restore.callback(torch.set_num_threads, torch.get_num_threads())
+    gpus = range(torch.cuda.device_count()) if args.device != "cpu" else []
+    with ExitStack() as undo, torch.random.fork_rng(gpus), chdir("."):
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        (torch.manual_seed if gpus else torch.default_generator.manual_seed)(seed)
+
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(args.threads)
-        for x in attrgetter("backends", "backends.cuda.matmul", "backends.cudnn.conv", "backends.cudnn.rnn")(torch):
-            if x.fp32_precision != "ieee":  # under TF32, the update would round more coarsely than acting does
-                restore.callback(setattr, x, "fp32_precision", x.fp32_precision)
-                x.fp32_precision = "ieee"
-        for set_seed in (random.seed, np.random.seed, torch.manual_seed):
-            set_seed(seed)
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":
+            undo.enter_context(torch.device("cpu"))
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+
+        # At a lower precision, learning would round otherwise than acting does.
+        for kind in ("cpu", "cuda"):
+            undo.enter_context(torch.autocast(kind, enabled=False))
+        for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore
+            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        if gpus:
+            undo.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
         yield seed
 
 
-def finished_episodes(rollout: Batch, gamma: float) -> Batch:
-    """The totals of the episodes that end in a rollout, the features of those that start, and the logged infos."""
-    last = rollout.map(lambda x: x[rollout.valid & rollout.game_over])
-    score, length = last.reported[:, :2].T
-    return Batch(
-        returns=np.where(np.isfinite(score), score, last.episode_return + last.rewards),
-        discounted_returns=last.discounted_return + gamma**last.time * last.rewards,
-        lengths=np.where(length > 0, length, last.time + 1).astype(int),
-        first_features=rollout.features[rollout.valid & (rollout.time == 0)],
-        info=rollout.reported[rollout.valid, 2:],
-        final_info=rollout.reported[rollout.valid & rollout.done, 2:],
-    )
-
-
-def play_episodes(agent: Agent, stream: int = 2, summarize: Callable = finished_episodes) -> Batch:
-    """Evaluate on random numbers of its own, so that a call from anywhere leaves training as it is."""
+def own_step_limit(agent: Agent) -> int:
+    """Where an evaluation cuts an episode off, or 0 if the task has a time limit."""
     kwargs = env_kwargs(agent.args.env_kwargs, agent.args.eval_env_kwargs)
-    args = fit(replace(agent.args, env_kwargs=json.dumps(kwargs)))
-    step_limit = EVAL_STEP_LIMIT if kwargs.get("max_episode_steps", agent.time_limit) in (None, -1) else 0
-    left = np.bincount(np.arange(args.eval_episodes) % args.num_envs)  # taking the first to end would favour short ones
-    found = []
-    with isolated(args, stream) as seed, closing(make_envs(args, len(left), step_limit)) as envs:
-        collector = agent.Collector(agent, len(left), seed, evaluating=True)
-        collector.observe(*envs.reset(seed=seed))
+    time_limit = kwargs.get("max_episode_steps", agent.task.time_limit)
+    return EVAL_STEP_LIMIT if time_limit in (None, -1) else 0
+
+
+def evaluation_rollouts(agent: Agent, stream: int) -> Iterator[Rollout]:
+    """Play on random numbers of its own, so that a call from anywhere leaves training as it is.
+
+    Each environment plays its share of the episodes, as the first to end would be the short ones.
+    """
+    args = for_evaluation(agent.args)
+    step_limit = own_step_limit(agent)
+    shares = np.bincount(np.arange(args.eval_episodes or EVAL_EPISODES) % args.num_envs)
+    with isolated(args, stream) as seed, closing(make_envs(args, len(shares), step_limit)) as envs:
+        left = agent.tensor(shares)
+        collector = agent.Collector(agent, len(shares), seed, evaluating=True)
+        collector.reset(envs)
         while left.any():
-            rollout = collect_rollout(collector, envs, 16)
-            rollout.valid &= rollout.game_over.cumsum(0) - rollout.game_over < left  # no step after the last episode
-            left = left - (rollout.game_over & rollout.valid).sum(0)
-            stopped = rollout.valid & ~rollout.terminated & (rollout.time + 1 == step_limit)  # by our own limit
-            found.append(vars(summarize(rollout, args.gamma)) | {"stopped": stopped[stopped]})
-    return Batch(**{name: np.concatenate([part[name] for part in found]) for name in found[0]})
+            rollout = collector.collect(envs, 16)
+            counted = rollout.game_over.cumsum(0) - rollout.game_over.long() < left
+            rollout.valid &= counted
+            rollout.game_over &= counted
+            left = left - rollout.game_over.sum(0)
+            # A vector form takes no wrapper that could cut an episode off.
+            if step_limit and rollout.time.max() > 10 * step_limit:
+                raise TrainingError("an episode of the evaluation does not end; set a time limit")
+            yield rollout
 
 
-def describe_episodes(agent: Agent, episodes: Batch) -> Json:
+def play_episodes(agent: Agent, stream: int = EVALUATION_STREAM) -> Episodes:
+    parts = map(finished_episodes, evaluation_rollouts(agent, stream))
+    return map_fields(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def describe_episodes(agent: Agent, episodes: Episodes) -> dict:
     """The `eval` object of summary.json."""
-    result = {name: vars(episodes)[name].tolist() for name in ("returns", "discounted_returns", "lengths")}
-    result["stopped_episodes"] = int(episodes.stopped.sum())
-    result |= dict(mean=float(episodes.returns.mean()), std=float(episodes.returns.std()))
-    result["predicted_mean"] = float(agent.predict(agent.tensor(episodes.first_features)).mean())
-    return result | describe_infos(episodes, agent.args)
+    return {
+        "returns": episodes.returns.tolist(),
+        "discounted_returns": episodes.discounted_returns.tolist(),
+        "lengths": episodes.lengths.tolist(),
+        "stopped_episodes": int((episodes.truncated_at == own_step_limit(agent)).sum()),
+        "mean": float(episodes.returns.mean()),
+        "std": float(episodes.returns.std()),
+        "predicted_mean": float(agent.predict(agent.tensor(episodes.first_features)).mean()),
+        **describe_infos(episodes, agent.args),
+    }
 
 
-def describe_infos(episodes: Batch, args: Args) -> Json:
-    tags = [f"{kind}/{key}" for kind in ("info", "final_info") for key in args.log_info]
-    columns = zip(tags, [*episodes.info.T, *episodes.final_info.T], strict=True)
-    return {tag: float(x[np.isfinite(x)].mean()) for tag, x in columns if np.isfinite(x).any()}
-
-
-def describe_advantages(advantages: Array, values: Array) -> Json:
-    advantages, values = (x if len(x) else np.zeros(1) for x in (advantages, values))  # a rollout may be all resets
-    explained = 1 - advantages.var() / variance if (variance := (advantages + values).var()) else 0.0
-    logs = dict(advantages_std_raw=advantages.std(), explained_variance=explained, mean_error=-advantages.mean())
-    return {f"train/{name}": float(x) for name, x in logs.items()}
-
-
-@torch.no_grad()
-def describe_loss(agent: Agent, batch: Batch, terms: Json, log_ratio: Tensor, losses: Tensor, moved: Tensor) -> Json:
-    """Means over the valid steps. `terms` are [T, N]; the critics' `losses`, and what the clip `moved`, [T, N, C]."""
-    terms["approx_kl"] = log_ratio.expm1() - log_ratio  # unbiased and never negative: joschu.net/blog/kl-approx.html
-    terms["clip_fraction"] = log_ratio.expm1().abs() > agent.args.clip_coef
-    terms["vf_clip_fraction"] = moved.float().mean(-1)
-    terms["twin_gap"] = batch.old_predictions.diff().abs().sum(-1)
-    terms |= {f"twin_critic_{number}_loss": loss for number, loss in enumerate(losses.unbind(-1), start=1)}
-    sums = (torch.stack(torch.broadcast_tensors(*terms.values())) * batch.valid).sum((1, 2))
-    return dict(zip(terms, (sums / batch.valid.sum().clamp(min=1)).tolist(), strict=True))
-
-
-def describe_update(records: list[Json]) -> Json:
-    """Averages over the minibatches that were applied, and counts for those that were not."""
-    logs: Json = {"train/minibatches": len(records)}
-    if applied := [record for record in records if "nans" not in record]:
-        logs |= {f"train/{name}": sum(record[name] for record in applied) / len(applied) for name in applied[0]}
-        logs["train/replay_error"] = applied[0]["replay_error"]  # only the first has the weights that acted
-    if skipped := len(records) - len(applied):
-        nans, infs = (sum(record.get(name, 0) for record in records) for name in ("nans", "infs"))
-        counts = dict(nan_samples=nans, inf_samples=infs, nan_count=nans + infs, nan_or_inf=int(nans + infs > 0))
-        logs |= {f"error/log_ratio_{name}": x for name, x in counts.items()} | {"error/skipped_minibatches": skipped}
+def describe_infos(episodes: Episodes, args: Args) -> Logs:
+    logs = {}
+    for kind, table in (("info", episodes.infos), ("final_info", episodes.final_infos)):
+        for key, column in zip(args.log_info, table.T, strict=True):
+            if np.isfinite(column).any():
+                logs[f"{kind}/{key}"] = float(column[np.isfinite(column)].mean())
     return logs
 
 
-class Run:
-    """Builds the agent, and writes its folder: settings, a copy of this file, logs, checkpoint.pt and summary.json."""
+def describe_advantages(advantages: Tensor, values: Tensor) -> Logs:
+    if len(advantages) == 0:  # a rollout may be all resets
+        return {}
+    variance = float(advantages.var(correction=0))
+    target_variance = float((advantages + values).var(correction=0))
+    return {
+        "train/advantages_std_raw": math.sqrt(variance),
+        "train/explained_variance": 1 - variance / target_variance if target_variance else 0.0,
+        "train/mean_error": -float(advantages.mean()),
+    }
 
-    def __init__(self, args: Args, cleanup: ExitStack) -> None:
-        name = re.sub(r"[^\w.-]", "-", f"{args.env_id.split(':')[-1]}__{args.exp_name}__{args.seed}__{time.time_ns()}")
-        args = replace(args, run_dir=(run_dir := os.path.expanduser(args.run_dir or f"runs/{name}")))
-        self.folder = Path(run_dir).absolute()  # before a simulator can change the working folder
+
+@torch.no_grad()
+def valid_means(terms: dict[str, Tensor], valid: Tensor) -> dict[str, Tensor]:
+    stacked = torch.stack(torch.broadcast_tensors(*terms.values()))
+    means = (stacked * valid).sum((1, 2)) / valid.sum().clamp(min=1)
+    return dict(zip(terms, means, strict=True))
+
+
+def describe_update(records: list[dict]) -> Logs:
+    """Means over the minibatches that were applied, and counts for those that were skipped."""
+    applied = [record for record in records if "nans" not in record]
+    skipped = [record for record in records if "nans" in record]
+    logs: Logs = {"train/minibatches": len(records)}
+    if applied:
+        for name in applied[0]:
+            logs[f"train/{name}"] = float(sum(record[name] for record in applied) / len(applied))
+        logs["train/replay_error"] = applied[0]["replay_error"]  # the weights that acted
+    if skipped:
+        nans = sum(record["nans"] for record in skipped)
+        infs = sum(record["infs"] for record in skipped)
+        logs["error/skipped_minibatches"] = len(skipped)
+        logs["error/log_ratio_nan_samples"] = nans
+        logs["error/log_ratio_inf_samples"] = infs
+        logs["error/log_ratio_nan_count"] = nans + infs
+        logs["error/log_ratio_nan_or_inf"] = int(nans + infs > 0)
+    return logs
+
+
+class Callback:
+    """Runs beside training. It can reach `run.agent`, `run.optimizer` and `run.envs`."""
+
+    def on_start(self, run: Run) -> None:
+        """Before the environments' first reset."""
+
+    def on_update(self, run: Run, logs: Logs) -> None:
+        """After each update has been logged. `run.log` logs more."""
+
+    def on_end(self, run: Run) -> None:
+        """After training, and before the final evaluation."""
+
+
+class Run:
+    """Builds the agent, and writes the run's folder: settings, logs, checkpoint and summary."""
+
+    def __init__(self, args: Args, callbacks: Sequence[Callback], cleanup: ExitStack) -> None:
         self.cleanup = cleanup
-        self.counters: Json = dict(updates=0, train_seconds=0.0, skipped_minibatches=0, recent_returns=[])
-        self.counters["fitted"] = [name for name in USUAL if getattr(args, name) is None]
+        self.warn = cache(say)  # each message only once
+        self.listeners: list[Callable[[Logs], object]] = []  # each gets all that is logged
+        self.writer: SummaryWriter | None = None  # until the folder is opened
+        self.reopen: Callable[[], None] = self.open  # how a resumed run opens it
+        self.unsaved = b""  # the checkpoint of the last good update, until it is written
         self.failures = 0  # updates in a row in which every minibatch was skipped
-        self.warn = cache(lambda message: say(f"warning: {message}"))  # each only once
-        if not args.clip_range_vf and any(x != vars(Args)[k] for k, x in asdict(args).items() if "vf_clip" in k):
-            self.warn("the flags --vf-clip-* have no effect without --clip-range-vf")
+        self.quiet_since = 0  # the step of the last gain or termination
+
+        name = f"{args.env_id.split(':')[-1]}__{args.exp_name}__{args.seed}__{time.time_ns()}"
+        new_folder = "runs/" + re.sub(r"[^\w.-]", "-", name)
+        self.folder = Path(args.run_dir or new_folder).expanduser().absolute()
+        self.callbacks = list(callbacks)
+        needed = [flag(x) for x in CALLBACK_FLAGS if getattr(args, x) != getattr(Args, x)]
+        if needed:
+            args, builtin = tools(needed[0]).make_callbacks(THIS, args, cleanup)
+            self.callbacks[:0] = builtin
+        args = replace(args, run_dir=os.path.expanduser(args.run_dir or new_folder))
+
         cleanup.enter_context(isolated(args))
-        self.agent = make_agent(args, env := inspect_env(args))
+        self.agent = make_agent(args, read_task(args))
         self.optimizer = make_optimizer(self.agent)
-        if env_kwargs(args.eval_env_kwargs):  # fail now, and not after training
-            other = inspect_env(replace(args, env_kwargs=json.dumps(env_kwargs(args.env_kwargs, args.eval_env_kwargs))))
-            require(env.outline == other.outline, "--eval-env-kwargs must leave the spaces as they are")
+        used = self.agent.args
+        check_held_out(used, self.agent.task)
+        self.counters: dict = dict(updates=0, train_seconds=0.0, skipped_minibatches=0)
+        self.counters |= dict(recent_returns=[])
+        self.counters["fitted"] = [x for x in vars(args) if getattr(args, x) != getattr(used, x)]
+        self.envs = make_envs(used, used.num_envs)
 
     def start(self) -> None:
-        empty = not self.folder.is_file() and not any(self.folder.glob("[!.]*"))
-        require(empty, f"--run-dir {self.folder} is not an empty folder; choose another, or add --resume")
-        self.cleanup.enter_context(FileLock(self.folder / ".lock", timeout=0))
-        self.open()
+        """A resumed run opens its folder only once it has trained a step."""
+        args = self.agent.args
+        if not args.resume:
+            is_empty = not self.folder.is_file() and not any(self.folder.glob("[!.]*"))
+            cure = "choose another, or add --resume"
+            require(is_empty, f"--run-dir {self.folder} is not an empty folder; {cure}")
+            self.cleanup.enter_context(folder_lock(self.folder))
+            self.open()
+            fitted = (f"{name}={getattr(args, name)}" for name in self.counters["fitted"])
+            say(f"Fitted to the task: {', '.join(fitted) or 'nothing'}")
+        self.quiet_since = self.agent.global_step
         self.clock = time.perf_counter()
 
     def open(self, first_step: int = 0, name_of_copy: str = SOURCE.name) -> None:
         """Write down what it takes to repeat the run, and a first checkpoint."""
-        settings = asdict(self.agent.args)
-        self.unsaved = self.snapshot()  # the checkpoint of the last good update, until it is written
+        used = settings(self.agent.args)
+        self.unsaved = serialize(self.checkpoint())
         self.save()
-        self.cleanup.callback(self.save)  # so that a signal or an error loses only the update in progress
-        versions = {x: metadata.version(x) for x in ("torch", "numpy", "gymnasium", "tyro", "tensorboard")}
-        write(self.folder / "settings.json", dict(args=settings, script=SCRIPT, versions=versions))
-        write(self.folder / name_of_copy, SOURCE.read_bytes() if SOURCE.is_file() else b"# Trained in a notebook.")
-        self.writer = self.cleanup.enter_context(SummaryWriter(self.folder, purge_step=first_step, flush_secs=10))
-        self.writer.add_text("hyperparameters", "".join(f"    {name}: {x!r}\n" for name, x in settings.items()))
+        self.cleanup.callback(self.save)  # so that an error loses only the update in progress
+        packages = ("torch", "numpy", "gymnasium", "tyro", "tensorboard")
+        versions = {name: metadata.version(name) for name in packages}
+        write(self.folder / "settings.json", {"args": used, "script": SCRIPT, "versions": versions})
+        write(self.folder / name_of_copy, SOURCE_CODE)
+        for name in (used["env_id"], *used["env_wrappers"]):  # the code of the task
+            module = name.rpartition(":")[0]
+            file = getattr(sys.modules.get(module), "__file__", None)
+            if file:
+                write(self.folder / f"{module}.task", Path(file).read_bytes())
+        self.writer = SummaryWriter(self.folder, purge_step=first_step, flush_secs=10)
+        self.cleanup.callback(self.writer.close)
+        lines = [f"    {name}: {value!r}\n" for name, value in used.items()]
+        self.writer.add_text("hyperparameters", "".join(lines))
 
-    def record(self, episodes: Batch, logs: Json) -> None:
+    def record(self, rollout: Rollout, episodes: Episodes, logs: Logs) -> None:
         """Count and log one update, and save a checkpoint if one is due."""
-        agent = self.agent
-        counters = self.counters
-        counters["updates"] += 1
-        counters["train_seconds"] += time.perf_counter() - self.clock
-        counters["skipped_minibatches"] += logs.get("error/skipped_minibatches", 0)
-        counters["recent_returns"] = (counters["recent_returns"] + episodes.returns.tolist())[-100:]
-        self.clock = time.perf_counter()
-        self.failures = 0 if "train/grad_norm" in logs else self.failures + 1
-        self.unsaved = self.unsaved if self.failures else self.snapshot()
-        logs["charts/SPS"] = agent.global_step / counters["train_seconds"]
+        self.count(rollout, episodes, logs)
+        if self.writer is None:
+            self.reopen()
+        elif self.failures == 0:
+            self.unsaved = serialize(self.checkpoint())
+
+        logs["charts/SPS"] = self.agent.global_step / self.counters["train_seconds"]
         logs["charts/learning_rate"] = self.optimizer.param_groups[0]["lr"]
         if len(episodes.returns):
             logs["charts/episodic_return"] = float(episodes.returns.mean())
             logs["charts/episodic_length"] = float(episodes.lengths.mean())
-        logs |= describe_infos(episodes, agent.args)
+        logs |= describe_infos(episodes, self.agent.args)
         self.log(logs)
+        self.check_health(logs)
 
-        progress = min(1, agent.global_step / agent.args.total_timesteps)
-        if logs.get("train/replay_error", 0) > 0.01:
-            self.warn("acting and learning disagree; look for dropout, batch statistics or a change to acting alone")
-        if "error/skipped_minibatches" in logs:
-            self.warn("skipping minibatches with a non-finite loss or gradient; the tags under error/ count them")
-        if progress > 0.5 and not (counters["recent_returns"] or agent.time_limit):
-            self.warn("no episode has ended; if none ever does, set max_episode_steps in --env-kwargs")
-        if self.failures == 3:
-            raise TrainingError("every minibatch of three updates in a row was non-finite; try a lower --learning-rate")
-        if due := self.clock - self.saved_at > CHECKPOINT_SECONDS:
+        is_due = self.clock - self.saved_at > CHECKPOINT_SECONDS
+        if is_due:
             self.save()
-        if due or progress == 1 or sys.stderr.isatty():
-            latest = np.mean(counters["recent_returns"][-20:] or math.nan)
-            line = f"step {agent.global_step:,}  return {latest:.4g}  {logs['charts/SPS']:,.0f} steps/s"
-            say(f"[{'#' * int(20 * progress):20}] {line}", end="" if sys.stderr.isatty() and progress < 1 else "\n")
+        step = self.agent.global_step
+        share = min(1, step / self.agent.args.total_timesteps)
+        redraws = sys.stderr.isatty() and share < 1
+        if is_due or share == 1 or redraws:
+            latest = np.mean(self.counters["recent_returns"][-20:] or math.nan)
+            line = f"step {step:,}  return {latest:.4g}  {logs['charts/SPS']:,.0f} steps/s"
+            say(f"[{'#' * int(20 * share):20}] {line}", end="" if redraws else "\n")
 
-    def log(self, logs: Json) -> None:
+    def count(self, rollout: Rollout, episodes: Episodes, logs: Logs) -> None:
+        counters = self.counters
+        counters["updates"] += 1
+        counters["train_seconds"] += time.perf_counter() - self.clock
+        self.clock = time.perf_counter()
+        counters["skipped_minibatches"] += logs.get("error/skipped_minibatches", 0)
+        counters["recent_returns"] = (counters["recent_returns"] + episodes.returns.tolist())[-100:]
+        self.failures = 0 if "train/grad_norm" in logs else self.failures + 1
+        if (rollout.terminated | (rollout.rewards > 0)).any():
+            self.quiet_since = self.agent.global_step
+
+    def check_health(self, logs: Logs) -> None:
+        agent = self.agent
+        if self.failures == 3:
+            problem = "every minibatch of three updates in a row was non-finite"
+            raise TrainingError(f"{problem}; try a lower --learning-rate")
+        if "error/skipped_minibatches" in logs:
+            self.warn("warning: skipping minibatches with a non-finite loss or gradient")
+        if logs.get("train/replay_error", 0) > 0.01:
+            self.warn("warning: acting and learning disagree; look for dropout or batch statistics")
+        if agent.progress >= 0.5 and not (self.counters["recent_returns"] or agent.task.time_limit):
+            self.warn("warning: no episode has ended; set max_episode_steps in --env-kwargs")
+        if agent.global_step - self.quiet_since > QUIET_STEPS:
+            is_box = isinstance(agent.actions, BoxActions)
+            cure = "a higher --noise-correlation, such as 0.95" if is_box else "a higher --ent-coef"
+            quiet = f"no positive reward and no termination in {QUIET_STEPS:,} steps"
+            self.warn(f"note: {quiet}. If the task has a goal to find, try {cure}")
+
+    def log(self, logs: Logs) -> None:
+        assert self.writer
         for tag, value in logs.items():
             self.writer.add_scalar(tag, value, self.agent.global_step)
+        for listener in self.listeners:
+            listener(logs)
 
-    def snapshot(self) -> Json:
-        """A checkpoint. It holds only tensors and plain values, so that it loads without running any code."""
+    def checkpoint(self) -> dict:
+        """It holds only tensors and plain values, so that it loads without running any code."""
         agent = self.agent
-        checkpoint = {name: vars(agent)[name] for name in ("annealing", "time_limit", "facts", "kept")}
-        checkpoint |= dict(script=SCRIPT, format_version=FORMAT_VERSION, args=asdict(agent.args))
-        checkpoint |= dict(agent=agent.state_dict(), optimizer=self.optimizer.state_dict())
-        checkpoint |= dict(counters=self.counters | {"global_step": agent.global_step}, spaces={})
-        for key, space in (agent.observation_encoder.spaces | {"action": agent.actions.space}).items():
-            checkpoint["spaces"][key] = {name: torch.tensor(x) for name, x in vars(space).items() if name in BOUNDS}
-        return tree_map_only(Tensor, Tensor.clone, checkpoint)  # as deepcopy does, and many times faster
+        saved_spaces = {}
+        for key, space in [*agent.task.parts.items(), ("action", agent.task.action_space)]:
+            names = vars(space).keys() & {"low", "high", "n", "nvec", "start"}
+            saved_spaces[key] = {name: torch.tensor(getattr(space, name)) for name in sorted(names)}
+        return {
+            "script": SCRIPT,
+            "format_version": FORMAT_VERSION,
+            "args": settings(agent.args),
+            "agent": agent.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "counters": self.counters | {"global_step": agent.global_step},
+            "progress": agent.progress,
+            "spaces": saved_spaces,
+            "time_limit": agent.task.time_limit,
+            "facts": agent.facts,
+            "kept": agent.kept,
+        }
 
     def save(self) -> None:
-        if self.unsaved:
-            write(self.folder / "checkpoint.pt", self.unsaved)
-        self.unsaved = {}
+        unsaved = self.unsaved
+        if unsaved:
+            unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(unsaved))
+            if unsafe:
+                raise TrainingError(f"a checkpoint cannot hold {unsafe}; keep tensors and numbers")
+            write(self.folder / "checkpoint.pt", unsaved)
+        self.unsaved = b""
         self.saved_at = time.perf_counter()
 
-    def finish(self) -> Json:
+    def finish(self) -> dict:
         agent = self.agent
+        path = self.folder / "summary.json"
         self.save()
-        summary = {"args": asdict(agent.args), "global_step": agent.global_step, **agent.evaluate()}
-        summary |= {name: self.counters[name] for name in ("train_seconds", "skipped_minibatches", "fitted")}
-        summary["train_return"] = float(np.mean(x)) if (x := self.counters["recent_returns"]) else None
-        write(self.folder / "summary.json", summary)
-        if result := summary["eval"]:
+        recent = self.counters["recent_returns"]
+        summary = {
+            "args": settings(agent.args),
+            "global_step": agent.global_step,
+            "train_return": float(np.mean(recent)) if recent else None,
+            "train_seconds": self.counters["train_seconds"],
+            "skipped_minibatches": self.counters["skipped_minibatches"],
+            "fitted": self.counters["fitted"],
+            **agent.evaluate(),
+        }
+        write(path, summary)
+        result = summary["eval"]
+        if result:
             self.log({f"final/{key}": x for key, x in result.items() if isinstance(x, float)})
-            print(f"Evaluation: return {result['mean']:.4g} +/- {result['std']:.3g} (std)")
-            if result["stopped_episodes"]:
-                self.warn(f"{result['stopped_episodes']} episodes were cut off after {EVAL_STEP_LIMIT:,} steps")
-        print(f"Saved in {agent.args.run_dir}\nView with: tensorboard --logdir {shlex.quote(agent.args.run_dir)}")
-        return json.loads(json.dumps(summary))  # as the file has it
+            print_result(result)
+        print(f"Saved in {agent.args.run_dir}")
+        print(f"View with: tensorboard --logdir {shlex.quote(str(agent.args.run_dir))}")
+        return json.loads(path.read_text())
 
 
-def write(path: Path, data: bytes | Json) -> None:
-    """Whenever the process dies, `path` holds all of the old content or all of the new."""
-    if path.suffix == ".pt" and isinstance(data, dict):
-        torch.save(data, buffer := io.BytesIO())
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data := buffer.getvalue())):
-            raise TrainingError(f"a checkpoint cannot hold {', '.join(unsafe)}; keep tensors and plain Python values")
-    with open(draft := path.with_name(f".{path.name}.partial"), "wb") as file:
+SOURCE_CODE = SOURCE.read_bytes() if SOURCE.is_file() else b"# Trained in a notebook.\n"
+
+
+def check_held_out(args: FittedArgs, task: Task) -> None:
+    """Fail now, and not after training."""
+    if args.eval_env_kwargs != "{}":
+        held_out = read_task(for_evaluation(args))
+        require(held_out.outline() == task.outline(), "--eval-env-kwargs must keep the spaces")
+
+
+def print_result(result: dict) -> None:
+    print(f"Evaluation: return {result['mean']:.4g} +/- {result['std']:.3g} (std)")
+    if result["stopped_episodes"]:
+        count = result["stopped_episodes"]
+        say(f"warning: {count} episodes were cut off after {EVAL_STEP_LIMIT:,} steps")
+
+
+def folder_lock(folder: Path) -> SoftFileLease:
+    """A marker file that its holder keeps fresh, so it needs no flock from the file system."""
+    path = folder / ".running"
+    return SoftFileLease(path, lease_duration=LOCK_SECONDS, timeout=1.2 * LOCK_SECONDS)
+
+
+def serialize(checkpoint: dict) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(checkpoint, buffer)
+    return buffer.getvalue()
+
+
+def write(path: Path, data: bytes | dict) -> None:
+    """Write a draft and rename it, so that a crash never leaves half a file."""
+    draft = path.with_name(f".{path.name}.partial")
+    with draft.open("wb") as file:
         file.write(data if isinstance(data, bytes) else json.dumps(data).encode())
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
 
 
-def saved_args(run_dir: str | Path, **changes: Any) -> Args:
-    """The settings of a saved run, with changes: train(saved_args(folder, resume=True)) continues it."""
+def saved_args(run_dir: str | Path, **changes: object) -> Args:
+    """The settings of a saved run: train(saved_args(folder, resume=True)) continues it."""
     return tools("saved_args").saved_args(THIS, run_dir, **changes)
 
 
-def load_policy(run_dir: str | Path, greedy: bool | None = None, seed: int = 0) -> Any:
-    """A saved policy for your own loop, on the CPU: see distppo_tools/policy.py."""
+def load_policy(run_dir: str | Path, greedy: bool | None = None, seed: int = 0) -> Policy:
+    """A saved policy for your own loop, on the CPU."""
     return tools("load_policy").load_policy(THIS, run_dir, greedy, seed)
 
 
+def parse_flags() -> Args:
+    counts = [flag(name) for name, hint in setting_types().items() if hint in (int, int | None)]
+    words = []
+    given = []
+    for previous, word in pairwise(sys.argv):
+        if previous in counts and re.fullmatch(r"\d+e\d", word):  # such as 1e3
+            word = f"{float(word):.0f}"
+        elif word.startswith("--"):
+            given.append(word[2:].split("=")[0].replace("-", "_").removeprefix("no_"))
+        words.append(word)
+    for name in ("env_kwargs", "eval_env_kwargs", "env_wrappers", "log_info"):
+        require(given.count(name) < 2, f"{flag(name)} is given twice; give all its values at once")
+    args = tyro.cli(Args, args=words)
+    args.given = frozenset(given)
+    return args
+
+
 def main() -> None:
+    # A cluster ends a job with a signal. As an exit, it lets the run save on the way out.
     for number in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
-        if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP
-            signal.signal(number, lambda number, _: sys.exit(128 + number))  # the run saves on the way out
-    counts = [flag(name) for name, hint in get_type_hints(Args).items() if hint in (int, int | None)]  # may be 1e3
-    words = [f"{float(x):.0f}" if y in counts and re.fullmatch(r"\d+e\d", x) else x for y, x in pairwise(sys.argv)]
-    typed = [re.sub("^--(no[-_])?|=.*", "", word).replace("-", "_") for word in words if word.startswith("--")]
+        if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        for name in ("env_kwargs", "eval_env_kwargs", "env_wrappers", "log_info"):
-            require(typed.count(name) < 2, f"{flag(name)} is given twice; give it once, with all its values")
-        args: Any = tyro.cli(Args, args=words)
-        args.given = frozenset(typed)
-        (partial(tools("--eval-only").print_evaluation, THIS) if args.eval_only else train)(args)
+        args = parse_flags()
+        if args.eval_only:
+            tools("--eval-only").print_evaluation(THIS, args)
+        else:
+            train(args)
     except (SettingError, TrainingError, OSError) as error:
         say(f"error: {error}")
         sys.exit(2 if isinstance(error, SettingError | Timeout) else 1)

@@ -13,10 +13,10 @@ import numpy as np
 import tyro
 from numpy import ndarray as Array
 
-from benchmark.results import RESULTS, ROOT, add_to_suite, read_suite
-from distppo_tools import statistics
-from distppo_tools.runs import code_hash
-from distppo_tools.scripts import import_file
+from benchmark.storage import RESULTS, ROOT, add_to_suite, read_suite
+from distppo_tools.experiments import statistics
+from distppo_tools.saved.runs import code_hash
+from distppo_tools.saved.scripts import import_file
 
 
 class Task(NamedTuple):
@@ -51,7 +51,12 @@ JUDGING = {
 def returns(label: str, tasks: dict[str, Task], results: Path = RESULTS) -> Array:
     """[tasks, seeds]"""
     runs = read_suite(results / "basket.jsonl").values()
-    return np.array([[run["mean"] for run in runs if (run["label"], run["task"]) == (label, task)] for task in tasks])
+    return np.array(
+        [
+            [run["mean"] for run in runs if (run["label"], run["task"]) == (label, task)]
+            for task in tasks
+        ]
+    )
 
 
 def score(found: Array, tasks: dict[str, Task]) -> statistics.Estimate:
@@ -83,7 +88,13 @@ def main(
         for env_id, task in tasks.items():
             run = origin | {"name": f"{label} {env_id} {seed}", "task": env_id}
             if not run.items() <= read_suite(results / "basket.jsonl").get(run["name"], {}).items():
-                settings = dict(env_id=env_id, total_timesteps=task.steps, seed=seed, eval_episodes=64, device="cpu")
+                settings = dict(
+                    env_id=env_id,
+                    total_timesteps=task.steps,
+                    seed=seed,
+                    eval_episodes=64,
+                    device="cpu",
+                )
                 with (
                     tempfile.TemporaryDirectory() as folder,
                     redirect_stdout(io.StringIO()) as out,

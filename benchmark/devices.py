@@ -3,17 +3,21 @@
 import time
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import numpy as np
 import torch
 import tyro
 
 from benchmark.measure import origin, train_quietly
-from benchmark.results import RESULTS, save
+from benchmark.storage import RESULTS, save
 
-ATARI = dict(env_kwargs='{"frameskip": 1}', env_wrappers=("benchmark.envs.wrappers:atari",), num_envs=8, num_steps=128)
-CASES: dict[str, dict[str, Any]] = {
+ATARI = dict(
+    env_kwargs='{"frameskip": 1}',
+    env_wrappers=("benchmark.envs.wrappers:atari",),
+    num_envs=8,
+    num_steps=128,
+)
+CASES: dict[str, dict] = {
     "CartPole": {},
     "Pendulum": dict(env_id="Pendulum-v1"),
     "CartPole, width 128": dict(hidden_size=128),
@@ -24,11 +28,14 @@ CASES: dict[str, dict[str, Any]] = {
 }
 
 
-def speed(device: str, updates: int, settings: dict[str, Any]) -> float:
-    """The median over updates, of which each includes its rollout. The first warms the device up, and is left out."""
+def speed(device: str, updates: int, settings: dict) -> float:
+    """The median over updates, of which each includes its rollout.
+
+    The first warms the device up, and is left out.
+    """
     marks = []
 
-    def mark(step: int, logs: dict[str, Any]) -> bool:
+    def mark(step: int, logs: dict) -> bool:
         marks.append((step, time.perf_counter()))
         return len(marks) > updates
 
@@ -46,10 +53,16 @@ def main(updates: int = 3, repeats: int = 3, results: Path = RESULTS) -> None:
     """
     table = {}
     for name, settings in CASES.items():
-        rounds = [{device: speed(device, updates, settings) for device in ("cpu", "cuda")} for _ in range(repeats)]
+        rounds = [
+            {device: speed(device, updates, settings) for device in ("cpu", "cuda")}
+            for _ in range(repeats)
+        ]
         table[name] = {device: median(speeds[device] for speeds in rounds) for device in rounds[0]}
         print(name, table[name], flush=True)
-    save(results / "devices.json", origin() | {"gpu": torch.cuda.get_device_name(), "steps_per_second": table})
+    save(
+        results / "devices.json",
+        origin() | {"gpu": torch.cuda.get_device_name(), "steps_per_second": table},
+    )
 
 
 if __name__ == "__main__":

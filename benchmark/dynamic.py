@@ -1,8 +1,10 @@
-"""The exact best mean under a CVaR limit, by dynamic programming, for tasks too large for benchmark.optimum.
+"""The exact best mean under a CVaR limit, by dynamic programming, for tasks too large for
+benchmark.linear.
 
-For a threshold v and an aversion k, one backward pass over (step, state, return so far) gives the most that any policy
-makes of G - k (v - G)+. Call that J(v, k). By duality, the best mean under a limit c is the maximum over v of the
-minimum over k of J(v, k) + k alpha (v - c). The best v is a value that G can take.
+For a threshold v and an aversion k, one backward pass over (step, state, return so far) gives the
+most that any policy makes of G - k (v - G)+. Call that J(v, k). By duality, the best mean under a
+limit c is the maximum over v of the minimum over k of J(v, k) + k alpha (v - c). The best v is a
+value that G can take.
 """
 
 import math
@@ -16,17 +18,22 @@ from benchmark.envs.risky import Coin
 
 
 class Tree:
-    """Every (state, return so far) that a task can reach at each step, and where each action and toss lead from it."""
+    """Every (state, return so far) that a task can reach at each step, and where each action and
+    toss lead from it.
+    """
 
     def __init__(self, task: Coin) -> None:
         self.chances = np.array([1 - task.chance, task.chance])
-        self.nodes = [np.array([[*task.first_state, 0.0]])]  # for each step: [nodes, state size + 1]
+        # For each step: [nodes, state size + 1].
+        self.nodes = [np.array([[*task.first_state, 0.0]])]
         self.leads = []  # for each step: [actions, 2, nodes]
         for _ in range(task.length):
             states, so_far = self.nodes[-1][:, :-1], self.nodes[-1][:, -1]
             reached = []
             for action, won in product(range(int(task.action_space.n)), (False, True)):  # type: ignore[attr-defined]
-                after, rewards, _ = task.toss(states, np.full(len(states), action), np.full(len(states), won))
+                after, rewards, _ = task.toss(
+                    states, np.full(len(states), action), np.full(len(states), won)
+                )
                 reached.append(np.column_stack([after, so_far + rewards]))
             nodes, leads = np.unique(np.vstack(reached).round(9), axis=0, return_inverse=True)
             self.nodes.append(nodes)
@@ -46,10 +53,13 @@ class Tree:
             slack = alpha * (v - limit) - (v - self.returns).clip(min=0)
             if self.most(slack) < -1e-9:
                 return -math.inf
-            dual = minimize_scalar(lambda x: self.most(self.returns + math.expm1(x) * slack), bounds=(0, 12))
+            dual = minimize_scalar(
+                lambda x: self.most(self.returns + math.expm1(x) * slack), bounds=(0, 12)
+            )
             return float(dual.fun)
 
-        # The mean at v is not concave, so search a grid of the possible returns, then finer ones around the best.
+        # The mean at v is not concave, so search a grid of the possible returns, then finer ones
+        # around the best.
         candidates = np.unique(self.returns[self.returns >= limit])
         if not len(candidates):
             return None

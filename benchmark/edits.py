@@ -2,17 +2,17 @@
 
 import sys
 from types import ModuleType
-from typing import Any
 
-from benchmark.results import ROOT, SCRIPTS
+from benchmark.storage import ROOT, SCRIPTS
 
-Patch = tuple[str, str]  # the text as it is, which occurs once in the script, and what takes its place
+# The text as it is, which occurs once in the script, and what takes its place.
+Patch = tuple[str, str]
 
-CRITIC_LOSS = "def critic_loss(quantiles: Tensor, old: Tensor, targets: Tensor) -> Tensor:\n"
+CRITIC_LOSS = "    losses = pinball_loss(quantiles, returns)\n"
 # The quantile Huber loss of Dabney et al. 2018, arxiv.org/abs/1710.10044, at kappa = 1.
 HUBER = """\
-    errors = targets[..., None, None, :] - quantiles[..., None]
-    tau = (torch.arange(quantiles.shape[-1], device=errors.device)[:, None] + 0.5) / quantiles.shape[-1]
+    errors = returns[..., None, None, :] - quantiles[..., None]
+    tau = (torch.arange(count, device=errors.device)[:, None] + 0.5) / count
     huber = F.huber_loss(errors, torch.zeros_like(errors), reduction="none")
     return ((tau - (errors < 0).float()).abs() * huber).mean((-2, -1))
 """
@@ -23,13 +23,16 @@ SLOW_CRITICS = """\
     return optim.Adam([dict(params=others), critics], """
 
 EDITS: dict[str, tuple[str, Patch]] = {
-    "huber": ("quantile", (CRITIC_LOSS, CRITIC_LOSS + HUBER)),
+    "huber": ("quantile", (CRITIC_LOSS, HUBER + CRITIC_LOSS)),
     "slow-critics": ("quantile", (ADAM, SLOW_CRITICS)),
-    "mean-of-twins": ("modes", ("        return self(features).amin(-1)", "        return self(features).mean(-1)")),
+    "mean-of-twins": (
+        "modes",
+        ("        return self(features).amin(-1)", "        return self(features).mean(-1)"),
+    ),
 }
 
 
-def patched(script: str, *patches: Patch) -> Any:
+def patched(script: str, *patches: Patch) -> ModuleType:
     path = ROOT / f"{SCRIPTS[script]}.py"
     source = path.read_text("utf-8")
     for old, new in patches:
@@ -44,7 +47,9 @@ def patched(script: str, *patches: Patch) -> Any:
 
 def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1] not in EDITS:
-        print(f"error: give one of {', '.join(EDITS)}, and then the script's flags", file=sys.stderr)
+        print(
+            f"error: give one of {', '.join(EDITS)}, and then the script's flags", file=sys.stderr
+        )
         sys.exit(2)
     patched(*EDITS[sys.argv.pop(1)]).main()
 

@@ -10,20 +10,26 @@ from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
-from benchmark.results import SCRIPTS, script_hash
+from benchmark.storage import SCRIPTS, script_hash
 
 
-def load_script(name: str) -> Any:
+def load_script(name: str) -> ModuleType:
     return importlib.import_module(SCRIPTS[name])
 
 
-def train_quietly(name: str, callback: Callable | None = None, /, **settings: Any) -> dict[str, Any]:
+def train_quietly(name: str, callback: Callable | None = None, /, **settings: object) -> dict:
     """Train without evaluation, in a folder that is thrown away."""
     script = load_script(name)
-    with tempfile.TemporaryDirectory() as run_dir, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        return script.train(script.Args(run_dir=run_dir, eval_episodes=0, **{"device": "cpu"} | settings), callback)
+    with (
+        tempfile.TemporaryDirectory() as run_dir,
+        redirect_stdout(io.StringIO()),
+        redirect_stderr(io.StringIO()),
+    ):
+        return script.train(
+            script.Args(run_dir=run_dir, eval_episodes=0, **{"device": "cpu"} | settings), callback
+        )
 
 
 def machine(*peers: str) -> str:
@@ -33,6 +39,12 @@ def machine(*peers: str) -> str:
     return f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores; {packages}"
 
 
-def origin(*peers: str) -> dict[str, Any]:
-    """What every timing records of where it came from. `peers` are the packages that it compares with."""
-    return {"machine": machine(*peers), "script_hashes": {name: script_hash(name) for name in SCRIPTS}}
+def origin(*peers: str) -> dict:
+    """What every timing records of where it came from.
+
+    `peers` are the packages that it compares with.
+    """
+    return {
+        "machine": machine(*peers),
+        "script_hashes": {name: script_hash(name) for name in SCRIPTS},
+    }

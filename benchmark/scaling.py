@@ -1,4 +1,5 @@
-"""Peak memory against the rollout's length, with and without gradient checkpointing: python -m benchmark.scaling
+"""Peak memory against the rollout's length, with and without gradient checkpointing: python -m
+benchmark.scaling
 
 Each measurement has a fresh process. Memory is read from /proc, so this needs Linux.
 """
@@ -7,13 +8,12 @@ import multiprocessing
 import re
 import time
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import tyro
 
 from benchmark.measure import load_script, origin, train_quietly
-from benchmark.results import RESULTS, SCRIPTS, save
+from benchmark.storage import RESULTS, SCRIPTS, save
 
 LENGTHS = (256, 1024, 4096)
 SETTINGS = dict(num_envs=4, hidden_size=256, num_minibatches=1, update_epochs=1, total_timesteps=1)
@@ -31,7 +31,7 @@ def measure(length: int, checkpointing: bool) -> dict[str, float]:
     train_quietly("modes", num_steps=4, **settings)
     update, found = script.update, {"length": length, "checkpointing": checkpointing}
 
-    def timed_update(*args: Any) -> Any:
+    def timed_update(*args: object) -> dict:
         start = time.perf_counter()
         logs = update(*args)
         found["seconds"] = time.perf_counter() - start  # type: ignore

@@ -1,6 +1,7 @@
 """Steps per second beside Stable-Baselines3, on the same work: python -m benchmark.speed
 
-All contenders take turns in one process, on one thread, so that a slow spell of the machine hits them alike.
+All contenders take turns in one process, on one thread, so that a slow spell of the machine hits
+them alike.
 """
 
 import time
@@ -9,7 +10,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
 import tyro
@@ -18,14 +18,22 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmark.measure import origin, train_quietly
-from benchmark.results import RESULTS, SCRIPTS, save
+from benchmark.storage import RESULTS, SCRIPTS, save
 
 ENVS, STEPS, MINIBATCHES, EPOCHS, WIDTH = 16, 128, 4, 4, 64
-OURS = dict(num_envs=ENVS, num_steps=STEPS, num_minibatches=MINIBATCHES, update_epochs=EPOCHS, hidden_size=WIDTH)
+OURS = dict(
+    num_envs=ENVS,
+    num_steps=STEPS,
+    num_minibatches=MINIBATCHES,
+    update_epochs=EPOCHS,
+    hidden_size=WIDTH,
+)
 FASTEST = dict(lstm_hidden_size=WIDTH, shared_lstm=True, enable_critic_lstm=False, net_arch=[WIDTH])
-PEERS: dict[str, Callable[..., Any]] = {
+PEERS: dict[str, Callable] = {
     "peer fastest": partial(RecurrentPPO, "MlpLstmPolicy", policy_kwargs=FASTEST),
-    "peer default": partial(RecurrentPPO, "MlpLstmPolicy", policy_kwargs=dict(lstm_hidden_size=WIDTH)),
+    "peer default": partial(
+        RecurrentPPO, "MlpLstmPolicy", policy_kwargs=dict(lstm_hidden_size=WIDTH)
+    ),
     "feed-forward": partial(PPO, "MlpPolicy"),
 }
 
@@ -39,7 +47,9 @@ def time_peer(name: str, env_id: str, steps: int, seed: int) -> dict[str, float]
 
 
 def time_script(name: str, env_id: str, steps: int, seed: int) -> dict[str, float]:
-    summary = train_quietly(name, env_id=env_id, total_timesteps=steps, seed=seed, clip_range_vf=0.2, **OURS)
+    summary = train_quietly(
+        name, env_id=env_id, total_timesteps=steps, seed=seed, clip_range_vf=0.2, **OURS
+    )
     return {"total": summary["train_seconds"] / summary["global_step"]}
 
 
@@ -57,14 +67,27 @@ def main(steps: int = 10_240, repeats: int = 5, results: Path = RESULTS) -> None
         contender(name, "CartPole-v1", 1, 0)  # warm up
     table: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
     for env_id in ("CartPole-v1", "Pendulum-v1"):
-        rounds = [{name: run(name, env_id, steps, seed) for name, run in contenders.items()} for seed in range(repeats)]
+        rounds = [
+            {name: run(name, env_id, steps, seed) for name, run in contenders.items()}
+            for seed in range(repeats)
+        ]
         for name in contenders:
-            row = {phase: 1e6 * median(times[name][phase] for times in rounds) for phase in rounds[0][name]}
+            row = {
+                phase: 1e6 * median(times[name][phase] for times in rounds)
+                for phase in rounds[0][name]
+            }
             ratios = [times["peer fastest"]["total"] / times[name]["total"] for times in rounds]
-            row |= {"ratio": median(ratios), "lowest ratio": min(ratios), "highest ratio": max(ratios)}
+            row |= {
+                "ratio": median(ratios),
+                "lowest ratio": min(ratios),
+                "highest ratio": max(ratios),
+            }
             table[env_id][name] = row
             print(env_id, name, {key: round(value, 2) for key, value in row.items()}, flush=True)
-    save(results / "speed.json", origin("sb3-contrib") | {"steps": steps, "repeats": repeats, "microseconds": table})
+    save(
+        results / "speed.json",
+        origin("sb3-contrib") | {"steps": steps, "repeats": repeats, "microseconds": table},
+    )
 
 
 if __name__ == "__main__":

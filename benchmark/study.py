@@ -3,7 +3,8 @@
 Every comparison is between arms that share all other settings and their seeds. The measures:
     learning      the training return, averaged along the run
     final         the return of the final evaluation
-    mean error    the distance from the predicted mean at the first step to the evaluation's, in std of the return
+    mean error    the distance from the predicted mean at the first step to the evaluation's, in std
+    of the return
     tail error    the same for the CVaR at 0.05
     seconds       of training
 """
@@ -13,8 +14,12 @@ from typing import NamedTuple
 
 SEEDS = 10
 MODE_SEEDS = 5
-SMALL = "--core none --num-envs 32 --num-steps 16 --num-minibatches 2 --gae-lambda 0.95 --total-timesteps 2e4"
-SUMS = "--gamma 1 --eval-episodes 1000"  # these episodes end by themselves, so an evaluation measures the truth
+SMALL = (
+    "--core none --num-envs 32 --num-steps 16 --num-minibatches 2 --gae-lambda 0.95 "
+    "--total-timesteps 2e4"
+)
+# These episodes end by themselves, so an evaluation measures the truth.
+SUMS = "--gamma 1 --eval-episodes 1000"
 
 
 class Task(NamedTuple):
@@ -59,7 +64,8 @@ def noisy_cartpole(noise: int) -> str:
 
 # The clip's own ground: noisy rewards, small rollouts and many epochs.
 OVERFITTING = (
-    f"{noisy_cartpole(5)} --core none --num-envs 16 --num-steps 16 --num-minibatches 1 --update-epochs 20 "
+    f"{noisy_cartpole(5)} --core none --num-envs 16 --num-steps 16 --num-minibatches "
+    "1 --update-epochs 20 "
     "--total-timesteps 12000"
 )
 CLIPPING = {
@@ -79,7 +85,8 @@ TWINS = {
     "the lower of two": Arm("modes"),
 }
 
-# A distribution's ground: noisy rewards, and a loss of 200 once in 100 episodes that otherwise earn 1.
+# A distribution's ground: noisy rewards, and a loss of 200 once in 100 episodes that otherwise earn
+# 1.
 NOISES = (5, 15)
 RARE = """--env-id benchmark.envs:RareOutcome-v0 --env-kwargs '{"delay": 2}' --gamma 1"""
 RARE_MEAN, RARE_CVAR = 0.99 - 0.01 * 200, (0.04 - 0.01 * 200) / 0.05
@@ -90,7 +97,9 @@ RECALL = "--num-envs 32 --gae-lambda 0.8 --total-timesteps 1e5"
 MEMORY_TASKS = {
     "FirstSign": "--env-id benchmark.envs:FirstSign-v0 --eval-episodes 1000",
     "RepeatFirst": "--env-id popgym:popgym-RepeatFirstEasy-v0 --eval-episodes 128",
-    "NoisyPositionOnlyCartPole": "--env-id popgym:popgym-NoisyPositionOnlyCartPoleEasy-v0 --eval-episodes 64",
+    "NoisyPositionOnlyCartPole": (
+        "--env-id popgym:popgym-NoisyPositionOnlyCartPoleEasy-v0 --eval-episodes 64"
+    ),
 }
 TRUNCATED = "--recurrent-mode truncated --bptt-steps 8"
 MODES = {

@@ -5,10 +5,10 @@ import re
 import shlex
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from benchmark import study
-from benchmark.results import RESULTS, SCRIPTS, read_suite, script_hash
+from benchmark.storage import RESULTS, SCRIPTS, read_suite, script_hash
 
 
 class Job(NamedTuple):
@@ -16,7 +16,8 @@ class Job(NamedTuple):
     script: str
     flags: str
     seed: int
-    limits: tuple[float, ...] = ()  # each is picked after training, and judged on 20,000 fresh episodes
+    # Each is picked after training, and judged on 20,000 fresh episodes.
+    limits: tuple[float, ...] = ()
     edit: str = ""  # of the script, from benchmark.edits
 
     @property
@@ -29,7 +30,7 @@ class Job(NamedTuple):
         """Its name in the suite's file, and that of its run folder."""
         return re.sub(r"[^\w.=-]+", "_", f"{self.case} {self.script} {self.seed}")
 
-    def result(self, suite: Path) -> dict[str, Any] | None:
+    def result(self, suite: Path) -> dict | None:
         """What this job left in a suite's file, if it has finished with its present command."""
         result = read_suite(suite.with_suffix(".jsonl")).get(self.file_name)
         return result if result and result["command"] == self.command else None
@@ -48,15 +49,18 @@ def jobs(cases: dict[str, str], scripts: tuple[str, ...], seeds: int = 3) -> lis
     ]
 
 
-def results(suite: str, case: str, script: str) -> list[dict[str, Any]]:
+def results(suite: str, case: str, script: str) -> list[dict]:
     """The committed results of one case, in the order of their seeds."""
     chosen = (job for job in SUITES[suite] if (job.case, job.script) == (case, script))
     return [result for job in chosen if (result := job.result(RESULTS / suite))]
 
 
-def ours(name: str, **kwargs: Any) -> str:
+def ours(name: str, **kwargs: object) -> str:
     """The flags that select one of the environments in benchmark.envs."""
-    return f"--env-id benchmark.envs:{name}-v0" + f" --env-kwargs {shlex.quote(json.dumps(kwargs))}" * bool(kwargs)
+    return (
+        f"--env-id benchmark.envs:{name}-v0"
+        + f" --env-kwargs {shlex.quote(json.dumps(kwargs))}" * bool(kwargs)
+    )
 
 
 DISTRIBUTIONAL, MODES = ("quantile", "categorical"), ("modes",)
@@ -77,7 +81,9 @@ CONTROL = {
 
 def basics() -> list[Job]:
     """No flags but the task's; and the main job in each script."""
-    suite = jobs({"CartPole-v1": ""}, ("quantile",), seeds=20) + jobs({"main": MAIN}, tuple(SCRIPTS), seeds=1)
+    suite = jobs({"CartPole-v1": ""}, ("quantile",), seeds=20) + jobs(
+        {"main": MAIN}, tuple(SCRIPTS), seeds=1
+    )
     for env_id, steps in CONTROL.items():
         flags = f"--env-id {env_id} --total-timesteps {steps}"
         suite += jobs({env_id: flags}, ("quantile",), seeds=3 if env_id.endswith("v5") else 5)
@@ -88,15 +94,31 @@ CORES = ("lstm", "gru", "ssm", "lru", "attention")
 RECALL = "--gae-lambda 0.8 --num-envs 16 --num-steps 256 --eval-episodes 200"
 EVERY_CORE = "--gae-lambda 0.8 --num-steps 128 --update-epochs 2 --eval-episodes 100"
 EASY = [
-    *("Autoencode", "Battleship", "Concentration", "CountRecall", "HigherLower", "MineSweeper", "MultiarmedBandit"),
-    *("RepeatFirst", "RepeatPrevious", "PositionOnlyCartPole", "VelocityOnlyCartpole", "NoisyPositionOnlyCartPole"),
+    *(
+        "Autoencode",
+        "Battleship",
+        "Concentration",
+        "CountRecall",
+        "HigherLower",
+        "MineSweeper",
+        "MultiarmedBandit",
+    ),
+    *(
+        "RepeatFirst",
+        "RepeatPrevious",
+        "PositionOnlyCartPole",
+        "VelocityOnlyCartpole",
+        "NoisyPositionOnlyCartPole",
+    ),
 ]
 
 
 def popgym() -> list[Job]:
     """Every core on POPGym's Easy tasks with discrete actions."""
     cases = {
-        f"{task} {core}": f"--env-id popgym:popgym-{task}Easy-v0 {EVERY_CORE} --total-timesteps 1e6 --core {core}"
+        f"{task} {core}": (
+            f"--env-id popgym:popgym-{task}Easy-v0 {EVERY_CORE} --total-timesteps 1e6 --core {core}"
+        )
         for task, core in product(EASY, CORES)
     }
     return jobs(cases, MODES, seeds=1)
@@ -118,11 +140,15 @@ def attention() -> list[Job]:
     return [
         job
         for case, (task, steps, seeds) in LOOKUPS.items()
-        for job in jobs({case: f"{task} --core attention {RECALL} --total-timesteps {steps}"}, MODES, seeds)
+        for job in jobs(
+            {case: f"{task} --core attention {RECALL} --total-timesteps {steps}"}, MODES, seeds
+        )
     ]
 
 
-CLIFF = """--env-id CliffWalking-v1 --env-kwargs '{"is_slippery": true, "max_episode_steps": 200}'"""
+CLIFF = (
+    """--env-id CliffWalking-v1 --env-kwargs '{"is_slippery": true, "max_episode_steps": 200}'"""
+)
 LIMITS, FAINT_LIMITS, BETTING_LIMITS = (-2, 0, 3, 5), (-137.1, -274.2), (0, 3)
 MACHINE_LIMIT = 17
 # For each task: its alpha, its steps, and the limits that each get a run.
@@ -145,7 +171,9 @@ RISKS: dict[str, tuple[float, str, tuple[float, ...]]] = {
 def cvar() -> list[Job]:
     """No flags but the task's. A case is a task, then its limit or `frontier`."""
     frontier = f"{ours('Venture')} --cvar-alpha 0.2 --total-timesteps 2e6 --cvar-frontier"
-    suite = [job._replace(limits=LIMITS) for job in jobs({"Venture frontier": frontier}, DISTRIBUTIONAL)]
+    suite = [
+        job._replace(limits=LIMITS) for job in jobs({"Venture frontier": frontier}, DISTRIBUTIONAL)
+    ]
     for name, (alpha, steps, limits) in RISKS.items():
         task = f"{CLIFF if name == 'CliffWalking' else ours(name)} --cvar-alpha {alpha}"
         for limit in limits:
@@ -154,7 +182,9 @@ def cvar() -> list[Job]:
     return [job for job in suite if job.script == "quantile" or job.seed == 1]
 
 
-def arms(tasks: dict[str, str], variants: dict[str, study.Arm], seeds: int = study.SEEDS) -> list[Job]:
+def arms(
+    tasks: dict[str, str], variants: dict[str, study.Arm], seeds: int = study.SEEDS
+) -> list[Job]:
     """Part of the study. A case is a task, a colon and an arm."""
     return [
         Job(f"{task}: {name}", arm.script, f"{flags} {arm.flags}", seed, edit=arm.edit)
@@ -176,19 +206,27 @@ def mechanisms() -> list[Job]:
 
 
 MUJOCO = ("HalfCheetah", "Hopper", "Walker2d")
-TESTS = "--eval-every 5e4 --eval-episodes 10 --eval-greedy"  # as Tianshou's; they leave training as it is
+# As Tianshou's; they leave training as it is.
+TESTS = "--eval-every 5e4 --eval-episodes 10 --eval-greedy"
 GAMES = ("Breakout", "Asterix", "SpaceInvaders")
 
 
 def mujoco() -> list[Job]:
-    return jobs({x: f"--env-id {x}-v5 --total-timesteps 1e6 {TESTS}" for x in MUJOCO}, ("quantile",))
+    return jobs(
+        {x: f"--env-id {x}-v5 --total-timesteps 1e6 {TESTS}" for x in MUJOCO}, ("quantile",)
+    )
 
 
 def pixels() -> list[Job]:
     """Images and masks."""
-    taxi = "--env-id Taxi-v4 --core none --total-timesteps 4e5 --learning-rate 3e-3 --gae-lambda 0.9"
+    taxi = (
+        "--env-id Taxi-v4 --core none --total-timesteps 4e5 --learning-rate 3e-3 --gae-lambda 0.9"
+    )
     masks = {"Taxi": taxi, "Taxi unmasked": f"{taxi} --no-action-masks"}
-    games = {f"{game}, default flags": f"--env-id benchmark.envs.grids:MinAtar/{game}-v1" for game in GAMES}
+    games = {
+        f"{game}, default flags": f"--env-id benchmark.envs.grids:MinAtar/{game}-v1"
+        for game in GAMES
+    }
     return jobs(masks | games, ("quantile",), seeds=2)
 
 
@@ -198,10 +236,14 @@ SUITES: dict[str, list[Job]] = {
     "attention": attention(),
     "cvar": cvar(),
     "pixels": pixels(),
-    "critics": arms({name: f"{task.flags} {study.SMALL}" for name, task in study.TASKS.items()}, study.CRITICS),
+    "critics": arms(
+        {name: f"{task.flags} {study.SMALL}" for name, task in study.TASKS.items()}, study.CRITICS
+    ),
     "mechanisms": mechanisms(),
     "modes": arms(
-        {name: f"{x} {study.RECALL}" for name, x in study.MEMORY_TASKS.items()}, study.MODES, study.MODE_SEEDS
+        {name: f"{x} {study.RECALL}" for name, x in study.MEMORY_TASKS.items()},
+        study.MODES,
+        study.MODE_SEEDS,
     ),
     "mujoco": mujoco(),
 }

@@ -1,4 +1,7 @@
-"""Awkward environments. Each is registered under a fixed name, so that other processes can import it."""
+"""Awkward environments.
+
+Each is registered under a fixed name, so that other processes can import it.
+"""
 
 import gymnasium as gym
 import numpy as np
@@ -26,7 +29,8 @@ SPACES = {
     "scalar": lambda: box(-1, 1, ()),
     "image": lambda: box(0, 255, (6, 6, 3), np.uint8),
     "nested": lambda: spaces.Dict(
-        a=box(-1, 1, (2,)), b=spaces.Tuple([spaces.Discrete(3), spaces.Dict(c=spaces.MultiBinary(2))])
+        a=box(-1, 1, (2,)),
+        b=spaces.Tuple([spaces.Discrete(3), spaces.Dict(c=spaces.MultiBinary(2))]),
     ),
     "with_text": lambda: spaces.Dict(position=box(-1, 1, (2,)), story=spaces.Text(8)),
     "text": lambda: spaces.Text(8),
@@ -36,18 +40,37 @@ SPACES = {
 
 
 class Toy(gym.Env):
-    """Random observations. Pays offset + scale * (the action's first entry), and insists on legal actions."""
+    """Random observations.
 
-    def __init__(self, observe="box", act="discrete", length=5, offset=0, scale=1, quirk=None, end="terminated"):
+    Pays offset + scale * (the action's first entry), and insists on legal actions.
+    """
+
+    def __init__(
+        self,
+        observe="box",
+        act="discrete",
+        length=5,
+        offset=0,
+        scale=1,
+        quirk=None,
+        end="terminated",
+    ):
         self.observation_space, self.action_space = SPACES[observe](), SPACES[act]()
-        self.length, self.offset, self.scale, self.quirk, self.end = length, offset, scale, quirk, end
+        self.length, self.offset, self.scale, self.quirk, self.end = (
+            length,
+            offset,
+            scale,
+            quirk,
+            end,
+        )
         self.reused, self.steps = np.zeros(3, np.float32), 0
         if quirk == "broken_constructor":
             raise TypeError("the user's own bug")
 
     def observe(self):
         space = self.observation_space
-        if isinstance(space, spaces.Box) and space.shape == (3,):  # the usual one: what sample() draws, but faster
+        # The usual one: what sample() draws, but faster.
+        if isinstance(space, spaces.Box) and space.shape == (3,):
             observation = space.np_random.uniform(space.low, space.high).astype(space.dtype)
         else:
             observation = space.sample()
@@ -68,7 +91,11 @@ class Toy(gym.Env):
         assert self.action_space.contains(action), action
         assert np.asarray(action).dtype == self.action_space.dtype
         self.t, self.steps = self.t + 1, self.steps + 1
-        observation, reward, info = self.observe(), self.offset + self.scale * float(np.ravel(action)[0]), {}
+        observation, reward, info = (
+            self.observe(),
+            self.offset + self.scale * float(np.ravel(action)[0]),
+            {},
+        )
         match self.quirk:
             case "int_reward":
                 reward = int(reward)
@@ -87,7 +114,13 @@ class Toy(gym.Env):
             case "broken_step":
                 raise ValueError("the user's own bug")
         done = self.t == self.length
-        return observation, reward, done and self.end != "truncated", done and self.end != "terminated", info
+        return (
+            observation,
+            reward,
+            done and self.end != "truncated",
+            done and self.end != "terminated",
+            info,
+        )
 
 
 class Uneven(gym.Env):
@@ -111,16 +144,24 @@ gym.register("Uneven-v0", Uneven)
 
 
 class Masked(gym.Env):
-    """Forbids actions at random, and fails if one is sent. The mask comes in the info or the observation."""
+    """Forbids actions at random, and fails if one is sent.
+
+    The mask comes in the info or the observation.
+    """
 
     def __init__(self, where="info", act="discrete_start", mask=None):
         self.where, self.fixed, self.action_space = where, mask, SPACES[act]()
         self.sizes = np.ravel(getattr(self.action_space, "nvec", 3))
         mask_space = spaces.MultiBinary(int(self.sizes.sum()))
-        self.observation_space = spaces.Dict(action_mask=mask_space) if where == "observation" else spaces.Discrete(1)
+        self.observation_space = (
+            spaces.Dict(action_mask=mask_space) if where == "observation" else spaces.Discrete(1)
+        )
 
     def show(self, done):
-        self.parts = [(self.np_random.permutation(n) < 2 - (n == 2)).astype(np.int8) * (not done) for n in self.sizes]
+        self.parts = [
+            (self.np_random.permutation(n) < 2 - (n == 2)).astype(np.int8) * (not done)
+            for n in self.sizes
+        ]
         mask = np.concatenate(self.parts) if self.fixed is None else self.fixed
         if self.where == "observation":
             return {"action_mask": mask}, {}
@@ -140,19 +181,31 @@ class Masked(gym.Env):
 
 
 class Corner(gym.Env):
-    """One step: a patch lights up on the left or the right of an image, and naming its side pays 1."""
+    """One step: a patch lights up on the left or the right of an image, and
+    naming its side pays 1.
+    """
 
     action_space = spaces.Discrete(2)
 
     def __init__(self, shape=(8, 8, 3), axis=1, dtype="uint8", beside=False):
-        self.image, self.axis, self.beside = spaces.Box(0, 255 if dtype == "uint8" else 1, shape, dtype), axis, beside
-        self.observation_space = spaces.Dict(image=self.image, speed=box(-9, 9, (2,))) if beside else self.image
+        self.image, self.axis, self.beside = (
+            spaces.Box(0, 255 if dtype == "uint8" else 1, shape, dtype),
+            axis,
+            beside,
+        )
+        self.observation_space = (
+            spaces.Dict(image=self.image, speed=box(-9, 9, (2,))) if beside else self.image
+        )
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.side, image = self.np_random.integers(2), self.image.low.copy()
         np.array_split(image, 2, self.axis)[self.side][:] = self.image.high.max()
-        self.seen = {"image": image, "speed": np.float32([3, self.np_random.random()])} if self.beside else image
+        self.seen = (
+            {"image": image, "speed": np.float32([3, self.np_random.random()])}
+            if self.beside
+            else image
+        )
         return self.seen, {}
 
     def step(self, action):
@@ -223,8 +276,14 @@ gym.register("Corner-v0", Corner)
 gym.register("Scored-v0", Scored)
 gym.register("SameStep-v0", Three, vector_entry_point=same_step)
 gym.register("VectorOnly-v0", vector_entry_point=same_step)
-gym.register("Lacking-v0", Three, vector_entry_point=lambda num_envs: gym.vector.SyncVectorEnv([Three] * num_envs))
-SPEC = gym.envs.registration.WrapperSpec("ClipReward", "gymnasium.wrappers:ClipReward", {"max_reward": 0.5})
+gym.register(
+    "Lacking-v0",
+    Three,
+    vector_entry_point=lambda num_envs: gym.vector.SyncVectorEnv([Three] * num_envs),
+)
+SPEC = gym.envs.registration.WrapperSpec(
+    "ClipReward", "gymnasium.wrappers:ClipReward", {"max_reward": 0.5}
+)
 gym.register("WrappedSpec-v0", Three, vector_entry_point=same_step, additional_wrappers=(SPEC,))
 
 
@@ -233,7 +292,13 @@ class BothEnds(Toy):
 
     def step(self, action):
         observation, reward, *_ = super().step(action)
-        return observation, reward + self.np_random.normal(), self.np_random.random() < 0.15, False, {}
+        return (
+            observation,
+            reward + self.np_random.normal(),
+            self.np_random.random() < 0.15,
+            False,
+            {},
+        )
 
 
 class Late(Toy):
@@ -245,7 +310,12 @@ class Late(Toy):
 
 
 gym.register(
-    "BothEnds-v0", BothEnds, max_episode_steps=6, kwargs={"observe": "discrete_start", "act": "discrete_start"}
+    "BothEnds-v0",
+    BothEnds,
+    max_episode_steps=6,
+    kwargs={"observe": "discrete_start", "act": "discrete_start"},
 )
-gym.register("BothEndsBox-v0", BothEnds, max_episode_steps=6, kwargs={"observe": "matrix", "act": "wide"})
+gym.register(
+    "BothEndsBox-v0", BothEnds, max_episode_steps=6, kwargs={"observe": "matrix", "act": "wide"}
+)
 gym.register("Late-v0", Late)

@@ -36,7 +36,9 @@ class Arms(Rules):
 
 
 class Sampling(gym.Env):
-    """Plays against an opponent who samples the action space, and shows a sample of the observation space."""
+    """Plays against an opponent who samples the action space, and shows a sample of the observation
+    space.
+    """
 
     def __init__(self):
         self.observation_space, self.action_space = box(0, 1, (2,)), box(0, 1, (1,))
@@ -45,7 +47,13 @@ class Sampling(gym.Env):
         return self.observation_space.sample(), {}
 
     def step(self, action):
-        return self.observation_space.sample(), (action - self.action_space.sample()).item(), True, False, {}
+        return (
+            self.observation_space.sample(),
+            (action - self.action_space.sample()).item(),
+            True,
+            False,
+            {},
+        )
 
 
 class Wide(Toy):
@@ -61,6 +69,8 @@ def frozen_normalizer(env):
 
 
 gym.register("Shop-v0", Shop, max_episode_steps=5)
-gym.register("Arms-v0", lambda: One(Arms), vector_entry_point=lambda num_envs: Many(Arms, num_envs, 1))
+gym.register(
+    "Arms-v0", lambda: One(Arms), vector_entry_point=lambda num_envs: Many(Arms, num_envs, 1)
+)
 gym.register("Sampling-v0", Sampling)
 gym.register("Wide-v0", Wide)

@@ -11,7 +11,7 @@ from toy_envs import Masked, Toy, box
 
 
 class Differentiable(Toy):
-    """Learns a weight of its own, changes a tensor that it keeps, and gives tensors that require a gradient."""
+    """Learns a weight of its own, changes a tensor that it keeps, and gives tensors."""
 
     weight = None
 
@@ -20,7 +20,7 @@ class Differentiable(Toy):
         self.weight = torch.ones(1, requires_grad=True) if self.weight is None else self.weight
         (self.weight**2).sum().backward()
         self.weight.grad.zero_()
-        return torch.tensor(observation) * self.weight, reward * self.weight.sum(), *rest
+        return (torch.tensor(observation) * self.weight).detach(), reward * self.weight.sum(), *rest
 
 
 class Lonely(Toy):
@@ -80,10 +80,15 @@ class Priced(Toy):
     def __init__(self, level=100.0):
         super().__init__()
         self.level = np.float32(level)
-        self.observation_space = spaces.Dict(a=spaces.Discrete(3), market=box(-np.inf, np.inf, (30,)))
+        self.observation_space = spaces.Dict(
+            a=spaces.Discrete(3), market=box(-np.inf, np.inf, (30,))
+        )
 
     def observe(self):
-        return {"a": 0, "market": self.np_random.normal(np.where(np.arange(30) == 23, self.level, 0))}
+        return {
+            "a": 0,
+            "market": self.np_random.normal(np.where(np.arange(30) == 23, self.level, 0)),
+        }
 
 
 class LuckyStart(Toy):

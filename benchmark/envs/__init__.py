@@ -1,21 +1,28 @@
-"""Importing this package registers its environments: use them as `--env-id benchmark.envs:Venture-v0`."""
+"""Importing this package registers its environments: use them as `--env-id
+benchmark.envs:Venture-v0`.
+"""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import gymnasium as gym
 
 from benchmark.envs import batched, exact, long, memory, risky, variants
 
 
-def register(name: str, entry_point: Any, **options: Any) -> None:
-    """In our namespace, where the scripts look first, and under the bare id if that is free: Atari has a Venture-v0."""
-    gym.register(f"benchmark/{name}-v0", entry_point, **options)
+def register(name: str, entry_point: str | Callable, **options: object) -> None:
+    """In our namespace, where the scripts look first, and under the bare id if that is free: Atari
+    has a Venture-v0.
+    """
+    add: Callable = gym.register
+    add(f"benchmark/{name}-v0", entry_point, **options)
     if f"{name}-v0" not in gym.registry:
-        gym.register(f"{name}-v0", entry_point, **options)
+        add(f"{name}-v0", entry_point, **options)
 
 
-def make_vector(gamble: type[exact.Gamble], num_envs: int, **kwargs: Any) -> gym.vector.VectorEnv:
+def make_vector(
+    gamble: Callable[..., exact.Gamble], num_envs: int, **kwargs: object
+) -> gym.vector.VectorEnv:
     return exact.GambleVector(gamble(**kwargs), num_envs)
 
 
@@ -29,7 +36,10 @@ for module, names in {
 
 register("SparsePendulum", variants.SparsePendulum, max_episode_steps=200)
 register(
-    "NoisyCartPole", variants.NoisyCartPole, vector_entry_point=variants.NoisyCartPoleVector, max_episode_steps=500
+    "NoisyCartPole",
+    variants.NoisyCartPole,
+    vector_entry_point=variants.NoisyCartPoleVector,
+    max_episode_steps=500,
 )
 register("CartPoleCents", variants.ScaledReward, kwargs={"scale": 100})
 

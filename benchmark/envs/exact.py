@@ -1,12 +1,10 @@
 """Small environments whose values and risks can be worked out exactly."""
 
-from typing import Any
-
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-Step = tuple[Any, float, bool, bool, dict[str, Any]]
+Step = tuple
 Outcomes = list[tuple[float, float]]  # (probability, reward)
 
 
@@ -20,10 +18,10 @@ class Counted(gym.Env):
     def reward(self, action: int) -> float:
         raise NotImplementedError
 
-    def observe(self) -> Any:
+    def observe(self) -> int:
         return self.t
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
         super().reset(seed=seed)
         self.t = 0
         return self.observe(), {}
@@ -59,7 +57,9 @@ class Noise(Counted):
 
 
 class Gamble(Counted):
-    """Draws each reward from `rounds[step][action]`, the same table that benchmark.optimum solves."""
+    """Draws each reward from `rounds[step][action]`, the same table that
+    benchmark.linear solves.
+    """
 
     def __init__(self, rounds: list[list[Outcomes]]) -> None:
         super().__init__(len(rounds))
@@ -74,31 +74,45 @@ class Gamble(Counted):
 
 
 class GambleVector(gym.vector.VectorEnv):
-    """Many copies of a Gamble at the cost of one. All have the same length, so they end and reset together."""
+    """Many copies of a Gamble at the cost of one.
+
+    All have the same length, so they end and reset together.
+    """
 
     def __init__(self, gamble: Gamble, num_envs: int) -> None:
         self.rounds, self.num_envs, self.t = gamble.rounds, num_envs, 0
-        self.single_observation_space, self.single_action_space = gamble.observation_space, gamble.action_space
+        self.single_observation_space, self.single_action_space = (
+            gamble.observation_space,
+            gamble.action_space,
+        )
         self.observation_space = gym.vector.utils.batch_space(gamble.observation_space, num_envs)
         self.action_space = gym.vector.utils.batch_space(gamble.action_space, num_envs)
         self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict | None = None
+    ) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         self.t = 0
         return np.zeros(self.num_envs, int), {}
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def step(
+        self, actions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict]:
         rewards, everyone = np.zeros(self.num_envs), np.ones(self.num_envs, bool)
         for action, outcomes in enumerate(self.rounds[self.t] if self.t < len(self.rounds) else []):
             probabilities, payouts = zip(*outcomes, strict=True)
-            rewards[actions == action] = self.np_random.choice(payouts, (actions == action).sum(), p=probabilities)
+            rewards[actions == action] = self.np_random.choice(
+                payouts, (actions == action).sum(), p=probabilities
+            )
         self.t = (self.t + 1) % (len(self.rounds) + 1)
         return self.t * everyone, rewards, everyone & (self.t == len(self.rounds)), ~everyone, {}
 
 
 class Venture(Gamble):
-    """In each round, action 0 pays 1, and action 1 pays 3 nine times in ten and -10 otherwise; all times `scale`."""
+    """In each round, action 0 pays 1, and action 1 pays 3 nine times in ten and -10 otherwise; all
+    times `scale`.
+    """
 
     def __init__(self, rounds: int = 6, scale: float = 1.0) -> None:
         super().__init__([[[(1.0, scale)], [(0.9, 3 * scale), (0.1, -10 * scale)]]] * rounds)
@@ -110,7 +124,10 @@ class OneBet(Venture):
 
 
 class HiddenLuck(Gamble):
-    """A coin pays 0 or 1, and only the reward shows which. Then take 0.5, or bet on 1.5 at odds of three to one."""
+    """A coin pays 0 or 1, and only the reward shows which.
+
+    Then take 0.5, or bet on 1.5 at odds of three to one.
+    """
 
     def __init__(self) -> None:
         coin = [(0.5, 0.0), (0.5, 1.0)]
@@ -118,7 +135,9 @@ class HiddenLuck(Gamble):
 
 
 class RareOutcome(Gamble):
-    """After `delay` empty steps, pays `payout` once in `odds` episodes and 1 otherwise, whatever the action."""
+    """After `delay` empty steps, pays `payout` once in `odds` episodes and 1 otherwise, whatever
+    the action.
+    """
 
     def __init__(self, payout: float = -200.0, odds: int = 100, delay: int = 0) -> None:
         outcomes = [(1 / odds, payout), (1 - 1 / odds, 1.0)]

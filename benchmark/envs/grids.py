@@ -1,4 +1,6 @@
-"""Importing this registers MinAtar's games, as in `--env-id benchmark.envs.grids:MinAtar/Breakout-v1`."""
+"""Importing this registers MinAtar's games, as in `--env-id
+benchmark.envs.grids:MinAtar/Breakout-v1`.
+"""
 
 from minatar.gym import register_envs
 

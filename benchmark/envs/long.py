@@ -1,4 +1,7 @@
-"""Risky tasks of 100 steps or more, in which one action hardly moves the tail. Each has a simple rule to beat."""
+"""Risky tasks of 100 steps or more, in which one action hardly moves the tail.
+
+Each has a simple rule to beat.
+"""
 
 import numpy as np
 from gymnasium import spaces
@@ -19,10 +22,12 @@ class Long(Rules):
 
 
 class Trade(Long):
-    """On each of 200 days, hold a position of up to 10,000, long or short. Changing it costs 0.05% of the change.
+    """On each of 200 days, hold a position of up to 10,000, long or short. Changing it costs 0.05%
+    of the change.
 
-    A day's return is 0.12% of a slow signal, plus Student's t noise whose std is 0.8%, or 2.5% while the market is
-    volatile. A state is the signal, whether the market is volatile, and the position.
+    A day's return is 0.12% of a slow signal, plus Student's t noise whose std is 0.8%, or 2.5%
+    while the market is volatile. A state is the signal, whether the market is volatile, and the
+    position.
     """
 
     length = 200
@@ -31,7 +36,9 @@ class Trade(Long):
     def start(self, count: int, rng: np.random.Generator) -> Array:
         return np.column_stack([rng.normal(size=count), np.zeros((count, 2))])
 
-    def move(self, t: Array, states: Array, actions: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+    def move(
+        self, t: Array, states: Array, actions: Array, rng: np.random.Generator
+    ) -> tuple[Array, Array, Array]:
         signal, volatile, held = states.T
         position = actions[:, 0]
         noise = rng.standard_t(3, len(t)) / np.sqrt(3) * np.where(volatile, 0.025, 0.008)
@@ -47,10 +54,11 @@ class Trade(Long):
 
 
 class Insure(Long):
-    """On each of 120 days, insure none, a third or all of one risk, for that share of a premium of 1.
+    """On each of 120 days, insure none, a third or all of one risk, for that share of a premium of
+    1.
 
-    A claim costs 30 for the whole risk. It comes one day in 50 on average, and more often the higher the risk's score,
-    which is the state.
+    A claim costs 30 for the whole risk. It comes one day in 50 on average, and more often the
+    higher the risk's score, which is the state.
     """
 
     length = 120
@@ -59,9 +67,15 @@ class Insure(Long):
     def start(self, count: int, rng: np.random.Generator) -> Array:
         return rng.normal(size=(count, 1))
 
-    def move(self, t: Array, states: Array, actions: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+    def move(
+        self, t: Array, states: Array, actions: Array, rng: np.random.Generator
+    ) -> tuple[Array, Array, Array]:
         claims = rng.random(len(t)) < 0.02 * np.exp(0.8 * states[:, 0] - 0.32)
-        return self.start(len(t), rng), np.array([0, 1 / 3, 1])[actions] * (1 - 30 * claims), np.zeros(len(t), bool)
+        return (
+            self.start(len(t), rng),
+            np.array([0, 1 / 3, 1])[actions] * (1 - 30 * claims),
+            np.zeros(len(t), bool),
+        )
 
     def simple_rule(self, observations: Array) -> Array:
         """Insure all of a low risk, a third of an ordinary one, and none of a high one."""
@@ -69,10 +83,11 @@ class Insure(Long):
 
 
 class Carry(Long):
-    """On each of 150 days, hold 0 to 1 of a position that pays N(0.3, 1), and loses 15 more in a crash.
+    """On each of 150 days, hold 0 to 1 of a position that pays N(0.3, 1), and loses 15 more in a
+    crash.
 
-    A crash comes one day in 100 on average, and more often under stress. Stress moves slowly, and is seen through noise
-    as large as itself. A state is the stress and what is seen of it.
+    A crash comes one day in 100 on average, and more often under stress. Stress moves slowly, and
+    is seen through noise as large as itself. A state is the stress and what is seen of it.
     """
 
     length = 150
@@ -81,11 +96,17 @@ class Carry(Long):
     def start(self, count: int, rng: np.random.Generator) -> Array:
         return rng.normal(size=(count, 2)).cumsum(1)
 
-    def move(self, t: Array, states: Array, actions: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+    def move(
+        self, t: Array, states: Array, actions: Array, rng: np.random.Generator
+    ) -> tuple[Array, Array, Array]:
         crashes = rng.random(len(t)) < 0.01 * np.exp(states[:, 0] - 0.5)
         rewards = actions[:, 0] * (rng.normal(0.3, 1, len(t)) - 15 * crashes)
         stress = 0.95 * states[:, 0] + 0.312 * rng.normal(size=len(t))
-        return np.column_stack([stress, stress + rng.normal(size=len(t))]), rewards, np.zeros(len(t), bool)
+        return (
+            np.column_stack([stress, stress + rng.normal(size=len(t))]),
+            rewards,
+            np.zeros(len(t), bool),
+        )
 
     def observe(self, t: Array, states: Array) -> Array:
         return states[:, 1:].astype(np.float32)

@@ -1,7 +1,5 @@
 """Other environments with one thing changed."""
 
-from typing import Any
-
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -25,12 +23,12 @@ def ScaledReward(env_id: str = "CartPole-v1", scale: float = 1.0) -> gym.Env:
 class SparsePendulum(PendulumEnv):
     """It starts hanging, and earns 1 for each step within 30 degrees of upright."""
 
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
         super().reset(seed=seed, options={"x_init": 0.1, "y_init": 0.1})
         self.state = self.state + np.array([np.pi, 0])
         return self._get_obs(), {}
 
-    def step(self, u: Any) -> tuple[Any, float, bool, bool, dict]:
+    def step(self, u: np.ndarray) -> tuple:
         observation, *_ = super().step(u)
         return observation, float(observation[0] > np.cos(np.pi / 6)), False, False, {}
 
@@ -42,7 +40,7 @@ class NoisyCartPole(CartPoleEnv):
         super().__init__()
         self.noise = noise
 
-    def step(self, action: Any) -> tuple[Any, ...]:
+    def step(self, action: int | np.ndarray) -> tuple:
         observation, reward, *rest = super().step(action)
         return observation, reward + self.noise * self.np_random.normal(), *rest
 
@@ -52,6 +50,6 @@ class NoisyCartPoleVector(CartPoleVectorEnv):
         super().__init__(num_envs, max_episode_steps)
         self.noise = noise
 
-    def step(self, action: Any) -> tuple[Any, ...]:
+    def step(self, action: np.ndarray) -> tuple:
         observations, rewards, *rest = super().step(action)  # a reset step earns 0, and any other 1
         return observations, rewards * self.np_random.normal(1, self.noise, self.num_envs), *rest

@@ -5,15 +5,21 @@ from pathlib import Path
 
 import tyro
 
-from benchmark.report import ablations, learning, memory, pitfalls, plots, risk, timing
-from benchmark.results import ROOT
+from benchmark.report import ablations, cores, learning, limits, patches, plots, timing
+from benchmark.storage import ROOT
 
 BLOCK = re.compile(r"(<!-- report: (\w+)\.([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
-MODULES = {module.__name__.split(".")[-1]: module for module in (ablations, learning, memory, pitfalls, risk, timing)}
+MODULES = {
+    module.__name__.split(".")[-1]: module
+    for module in (ablations, cores, learning, limits, patches, timing)
+}
 
 
 def content(module: str, call: str) -> str:
-    """A block named `timing.speed` gets what benchmark.report.timing.speed() returns. Further words are arguments."""
+    """A block named `timing.speed` gets what benchmark.report.timing.speed() returns.
+
+    Further words are arguments.
+    """
     function, *arguments = call.split()
     return getattr(MODULES[module], function)(*arguments)
 

@@ -7,9 +7,9 @@ from numpy import ndarray as Array
 
 from benchmark import study
 from benchmark.report.effects import effect, measured
-from benchmark.report.markdown import table
-from benchmark.results import load
-from distppo_tools import statistics
+from benchmark.storage import load
+from distppo_tools.experiments import statistics
+from distppo_tools.experiments.tables import layout
 
 CONTRASTS = {
     "two critics, against one": ("two", "one"),
@@ -41,22 +41,36 @@ def critics() -> str:
         ]
         for name, pair in CONTRASTS.items()
     ]
-    return table(["", "learning, points", "final, points", "mean error", "tail error", "time, %"], rows)
+    return layout(
+        ["", "learning, points", "final, points", "mean error", "tail error", "time, %"], rows
+    )
 
 
-def against_first(suite: str, task: str, arms: Iterable[str], columns: dict[str, tuple[str, int]]) -> str:
-    """The first arm's figures, and each other's difference from them. A column is a measure and its digits."""
+def against_first(
+    suite: str, task: str, arms: Iterable[str], columns: dict[str, tuple[str, int]]
+) -> str:
+    """The first arm's figures, and each other's difference from them.
+
+    A column is a measure and its digits.
+    """
     first, *others = arms
     base = {name: measured(suite, task, first, measure) for name, (measure, _) in columns.items()}
     rows = [[first, *(cell(base[name], digits) for name, (_, digits) in columns.items())]]
     for arm in others:
-        found = (change(measured(suite, task, arm, x) - base[name], digits) for name, (x, digits) in columns.items())
+        found = (
+            change(measured(suite, task, arm, x) - base[name], digits)
+            for name, (x, digits) in columns.items()
+        )
         rows.append([arm, *found])
-    return table(["", *columns], rows)
+    return layout(["", *columns], rows)
 
 
 def twins() -> str:
-    columns = {"bias": ("value_bias", 4), "root mean square error": ("value_error", 4), "final": ("final", 2)}
+    columns = {
+        "bias": ("value_bias", 4),
+        "root mean square error": ("value_error", 4),
+        "final": ("final", 2),
+    }
     return against_first("mechanisms", "exact values", study.TWINS, columns)
 
 
@@ -68,22 +82,32 @@ def clipping() -> str:
 def noise() -> str:
     rows = []
     for std in study.NOISES:
-        scalar, *others = (measured("mechanisms", f"noise {std}", arm, "final") for arm in study.DISTRIBUTIONS)
+        scalar, *others = (
+            measured("mechanisms", f"noise {std}", arm, "final") for arm in study.DISTRIBUTIONS
+        )
         rows.append([std, cell(scalar), *(change(x - scalar) for x in others)])
-    return table(["std of the noise", *study.DISTRIBUTIONS], rows)
+    return layout(["std of the noise", *study.DISTRIBUTIONS], rows)
 
 
 def rare_loss() -> str:
     rows = [["the truth", f"{study.RARE_MEAN:.2f}", f"{study.RARE_CVAR:.1f}"]]
     for arm in study.LOSSES:
-        tail = "" if arm == "scalar" else cell(measured("mechanisms", "rare loss", arm, "predicted_cvar"), 1)
-        rows.append([arm, cell(measured("mechanisms", "rare loss", arm, "predicted_mean"), 2), tail])
-    return table(["", "predicted mean", "predicted CVaR"], rows)
+        tail = (
+            ""
+            if arm == "scalar"
+            else cell(measured("mechanisms", "rare loss", arm, "predicted_cvar"), 1)
+        )
+        rows.append(
+            [arm, cell(measured("mechanisms", "rare loss", arm, "predicted_mean"), 2), tail]
+        )
+    return layout(["", "predicted mean", "predicted CVaR"], rows)
 
 
 def modes() -> str:
     def log_seconds(arm: str) -> Array:
-        return np.mean([measured("modes", task, arm, "log seconds") for task in study.MEMORY_TASKS], 0)
+        return np.mean(
+            [measured("modes", task, arm, "log seconds") for task in study.MEMORY_TASKS], 0
+        )
 
     rows = [
         [
@@ -93,19 +117,29 @@ def modes() -> str:
         ]
         for arm in study.MODES
     ]
-    return table(["", *study.MEMORY_TASKS, "time against full, %"], rows)
+    return layout(["", *study.MEMORY_TASKS, "time against full, %"], rows)
 
 
 def scaling(key: str, checkpointing: bool) -> dict[int, Array]:
     """For each length of the rollout, the repeated measurements."""
     chosen = [run for run in load("scaling.json")["runs"] if run["checkpointing"] == checkpointing]
-    return {run["length"]: np.array([x[key] for x in chosen if x["length"] == run["length"]]) for run in chosen}
+    return {
+        run["length"]: np.array([x[key] for x in chosen if x["length"] == run["length"]])
+        for run in chosen
+    }
 
 
 def memory() -> str:
-    plain, saving, before, after = (scaling(key, on) for key in ("megabytes", "seconds") for on in (False, True))
-    rows = [[f"{n:,}", cell(plain[n]), cell(saving[n]), change(100 * (after[n] / before[n] - 1))] for n in plain]
-    return table(["steps in a rollout", "MB", "MB with checkpointing", "its time for an update, %"], rows)
+    plain, saving, before, after = (
+        scaling(key, on) for key in ("megabytes", "seconds") for on in (False, True)
+    )
+    rows = [
+        [f"{n:,}", cell(plain[n]), cell(saving[n]), change(100 * (after[n] / before[n] - 1))]
+        for n in plain
+    ]
+    return layout(
+        ["steps in a rollout", "MB", "MB with checkpointing", "its time for an update, %"], rows
+    )
 
 
 def script(kind: str) -> str:
@@ -113,9 +147,12 @@ def script(kind: str) -> str:
     rows = [
         [
             task,
-            cell(x := measured("critics", task, f"{kind} two clipped", "final"), 2 if abs(x.mean()) < 30 else 0),
+            cell(
+                x := measured("critics", task, f"{kind} two clipped", "final"),
+                2 if abs(x.mean()) < 30 else 0,
+            ),
             good,
         ]
         for task, (_, _, good) in study.TASKS.items()
     ]
-    return table(["task", "final return", "about the best"], rows)
+    return layout(["task", "final return", "about the best"], rows)

@@ -10,19 +10,24 @@ from numpy import ndarray as Array
 from benchmark import study
 from benchmark.report import ablations
 from benchmark.report.effects import curves, effect, measured
-from distppo_tools import statistics
-from distppo_tools.plots import learning_curves, panels
+from distppo_tools.experiments import statistics
+from distppo_tools.experiments.plots import learning_curves, panels
 
 
 def intervals(axes: Axes, rows: dict[str, Array], title: str, mark: float | None = None) -> None:
-    """A row for each name: the seeds, and their mean with its 95% interval. A line marks zero or the truth."""
+    """A row for each name: the seeds, and their mean with its 95% interval.
+
+    A line marks zero or the truth.
+    """
     for place, samples in enumerate(rows.values()):
         mean, low, _ = statistics.mean(samples)
         axes.scatter(samples, np.full(len(samples), place), 8, "gray", alpha=0.4)
         axes.errorbar(mean, place, xerr=mean - low, marker="o", color="C0", capsize=3)
     if mark is not None:
         axes.axvline(mark, color="black", linewidth=0.8)
-    axes.set(xlabel=title, yticks=range(len(rows)), yticklabels=list(rows), ylim=(len(rows) - 0.5, -0.5))
+    axes.set(
+        xlabel=title, yticks=range(len(rows)), yticklabels=list(rows), ylim=(len(rows) - 0.5, -0.5)
+    )
 
 
 def by_task(axes: Axes, word: str, baseline: str) -> None:
@@ -37,14 +42,18 @@ def by_arm(task: str, arms: Iterable[str], measure: str) -> dict[str, Array]:
 def twins() -> Figure:
     left, right = (figure := panels(2)).axes
     by_task(left, "two", "one")
-    intervals(right, by_arm("exact values", study.TWINS, "value_bias"), "predicted less exact value", 0)
+    intervals(
+        right, by_arm("exact values", study.TWINS, "value_bias"), "predicted less exact value", 0
+    )
     return figure
 
 
 def clipping() -> Figure:
     left, right = (figure := panels(2, 5.4)).axes
     by_task(left, "clipped", "unclipped")
-    intervals(right, by_arm("overfitting", study.CLIPPING, "final"), "final return on noisy CartPole")
+    intervals(
+        right, by_arm("overfitting", study.CLIPPING, "final"), "final return on noisy CartPole"
+    )
     return figure
 
 
@@ -58,7 +67,9 @@ def distribution() -> Figure:
 
 
 def modes() -> Figure:
-    return learning_curves({x: {arm: curves("modes", x, arm) for arm in study.MODES} for x in study.MEMORY_TASKS}, 3.8)
+    return learning_curves(
+        {x: {arm: curves("modes", x, arm) for arm in study.MODES} for x in study.MEMORY_TASKS}, 3.8
+    )
 
 
 def memory() -> Figure:
@@ -75,10 +86,17 @@ def memory() -> Figure:
 def scripts(*kinds: str) -> Figure:
     """Twin clipped critics on the six quick tasks."""
     names = {kind: f"{kind} critics" for kind in kinds}
-    found = {x: {names[kind]: curves("critics", x, f"{kind} two clipped") for kind in kinds} for x in study.TASKS}
+    found = {
+        x: {names[kind]: curves("critics", x, f"{kind} two clipped") for kind in kinds}
+        for x in study.TASKS
+    }
     return learning_curves(found, 3.8)
 
 
 def figures() -> dict[str, Figure]:
-    pages = {f"curves-{kind}": scripts(kind) for kind in study.KINDS} | {"curves": scripts(*study.KINDS)}
-    return pages | {draw.__name__: draw() for draw in (twins, clipping, distribution, modes, memory)}
+    pages = {f"curves-{kind}": scripts(kind) for kind in study.KINDS} | {
+        "curves": scripts(*study.KINDS)
+    }
+    return pages | {
+        draw.__name__: draw() for draw in (twins, clipping, distribution, modes, memory)
+    }

@@ -4,8 +4,8 @@ import math
 from statistics import median
 
 from benchmark.report.learning import short
-from benchmark.report.markdown import table
-from benchmark.results import SCRIPTS, load
+from benchmark.storage import SCRIPTS, load
+from distppo_tools.experiments.tables import layout
 
 PEERS = {
     "peer fastest": "RecurrentPPO, fastest",
@@ -19,11 +19,17 @@ def machine() -> str:
 
 
 def headline() -> str:
-    ratios = [rows[name]["ratio"] for rows in load("speed.json")["microseconds"].values() for name in SCRIPTS]
+    ratios = [
+        rows[name]["ratio"]
+        for rows in load("speed.json")["microseconds"].values()
+        for name in SCRIPTS
+    ]
     shares = [median(map(share, pairs)) for pairs in load("race.json")["runs"].values()]
     return (
-        f"- On the same work, the scripts run {min(ratios):.1f} to {max(ratios):.1f} times as fast as "
-        f"sb3-contrib's `RecurrentPPO`. Against the peers' tuned settings, our defaults reach a fixed return first on "
+        f"- On the same work, the scripts run {min(ratios):.1f} to {max(ratios):.1f} "
+        "times as fast as "
+        "sb3-contrib's `RecurrentPPO`. Against the peers' tuned settings, our "
+        "defaults reach a fixed return first on "
         f"{sum(x < 1 for x in shares)} of {len(shares)} tasks."
     )
 
@@ -33,11 +39,14 @@ def speed() -> str:
     rows = [
         (
             PEERS.get(name, name),
-            *(f"{1e6 / row[name]['total']:,.0f} ({row[name]['ratio']:.1f})" for row in by_env.values()),
+            *(
+                f"{1e6 / row[name]['total']:,.0f} ({row[name]['ratio']:.1f})"
+                for row in by_env.values()
+            ),
         )
         for name in (*SCRIPTS, *PEERS)
     ]
-    return table(["steps a second (ratio)", *by_env], rows)
+    return layout(["steps a second (ratio)", *by_env], rows)
 
 
 def devices() -> str:
@@ -47,7 +56,8 @@ def devices() -> str:
         for name, x in result["steps_per_second"].items()
     ]
     return (
-        table(["steps a second", "CPU", "GPU", "ratio"], rows) + f"\n\nMachine: {result['gpu']}, {result['machine']}."
+        layout(["steps a second", "CPU", "GPU", "ratio"], rows)
+        + f"\n\nMachine: {result['gpu']}, {result['machine']}."
     )
 
 
@@ -62,4 +72,4 @@ def race() -> str:
         stopped = sum(not pair["peer"]["solved"] for pair in pairs)
         ratio = f"{'under ' * (2 * stopped > len(pairs))}{median(map(share, pairs)):.2f}"
         rows.append((short(env_id), result["goals"][env_id], ratio))
-    return table(["task", "goal", "our time / the peer's, median"], rows)
+    return layout(["task", "goal", "our time / the peer's, median"], rows)

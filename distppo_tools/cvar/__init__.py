@@ -1,10 +1,12 @@
 """Training under a CVaR limit, for either distributional script.
 
-CVaR(G) is the highest v - E[(v - G)+] / alpha over thresholds v (Rockafellar and Uryasev 2000). So the best policy
-under any limit maximises E[G - k (v - G)+] for some threshold v and some aversion k: a pair of risk parameters.
-In long episodes that penalty is too noisy to learn from, so one on each step's surprise takes its place, weighted by k.
+CVaR(G) is the highest v - E[(v - G)+] / alpha over thresholds v (Rockafellar and Uryasev 2000). So
+the best policy under any limit maximises E[G - k (v - G)+] for some threshold v and some aversion
+k: a pair of risk parameters. In long episodes that penalty is too noisy to learn from, so one on
+each step's surprise takes its place, weighted by k.
 
-    collector.py    each episode draws a pair, which the network sees
+    collector.py    each episode draws a pair
+    inputs.py       what the network sees of it
     advantages.py   what an action did to the tail under that pair
     agent.py        follows those advantages, and keeps exploring
     constraint.py   draws the pairs, and steers half of them to the limit
@@ -12,5 +14,5 @@ In long episodes that penalty is too noisy to learn from, so one on each step's 
     mixing.py       picks the best mix of two pairs that meets the limit
     verdict.py      judges that mix on fresh episodes
     budget.py       says before training whether there will be enough episodes
-    run.py          calls the last four, at the start and the end of a run
+    callback.py     calls the last four, at the start and the end of a run
 """

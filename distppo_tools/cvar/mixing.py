@@ -20,27 +20,36 @@ class Estimates(NamedTuple):
 
 def estimate(returns_of_each: list[list[float]], alpha: float) -> Estimates:
     levels = np.linspace(0, min(1, 3 * alpha), 13)
-    thresholds = np.unique([np.quantile(returns, levels, method="lower") for returns in returns_of_each])
+    thresholds = np.unique(
+        [np.quantile(returns, levels, method="lower") for returns in returns_of_each]
+    )
     rows = []
     for returns in map(np.array, returns_of_each):
-        samples = (v - (v - returns).clip(min=0) / alpha for v in thresholds)  # all at once could take gigabytes
+        # All at once could take gigabytes.
+        samples = (v - (v - returns).clip(min=0) / alpha for v in thresholds)
         floors, errors = np.transpose([(x.mean(), x.std() / math.sqrt(len(x))) for x in samples])
-        if len(returns) * alpha < 2 * MIN_TAIL:  # so few may lack the tail, and the next may be the worst of all
+        # So few may lack the tail, and the next may be the worst of all.
+        if len(returns) * alpha < 2 * MIN_TAIL:
             errors = np.hypot(errors, (thresholds - thresholds[0]) / alpha / len(returns))
-        rows.append((returns.mean(), floors, returns.std() / math.sqrt(len(returns)), errors, len(returns)))
+        rows.append(
+            (returns.mean(), floors, returns.std() / math.sqrt(len(returns)), errors, len(returns))
+        )
     return Estimates(*map(np.array, zip(*rows, strict=True)))
 
 
 def best_mix(means: Array, floors: Array, limit: float) -> Array:
-    """The shares [M] of pairs that give the highest mean under the limit; if none meets it, the safest alone.
+    """The shares [M] of pairs that give the highest mean under the limit; if none meets it, the
+    safest alone.
 
-    At each v, `floors` is linear in the shares, as the CVaR itself is not. So the best mix has a safe pair that meets
-    the limit, and as much of a bold one as it can carry.
+    At each v, `floors` is linear in the shares, as the CVaR itself is not. So the best mix has a
+    safe pair that meets the limit, and as much of a bold one as it can carry.
     """
     room = floors[:, None] - min(limit, floors.max())  # [safe, 1, V]
     gaps = floors[:, None] - floors  # [safe, bold, V]
     carried = np.divide(room, gaps, np.ones_like(gaps), where=(room >= 0) & (room < gaps))
-    mixed = np.where(room >= 0, means[:, None, None] + carried * (means - means[:, None])[..., None], -np.inf)
+    mixed = np.where(
+        room >= 0, means[:, None, None] + carried * (means - means[:, None])[..., None], -np.inf
+    )
     safe, bold, _ = best = np.unravel_index(mixed.argmax(), mixed.shape)
     return np.bincount([safe, bold], [1 - carried[best], carried[best]], len(means))
 
@@ -48,22 +57,27 @@ def best_mix(means: Array, floors: Array, limit: float) -> Array:
 def choose(found: Estimates, limit: float | None, wariness: float = 1) -> Array:
     """The best mix that meets the limit with room for the errors of measuring; else the safest.
 
-    Among many brief trials one is lucky, so `wariness` asks more room of a pair with a small share of the episodes.
+    Among many brief trials one is lucky, so `wariness` asks more room of a pair with a small share
+    of the episodes.
     """
     means, floors, _, errors, counts = found
     limit = -math.inf if limit is None else limit
     sure = floors - errors * np.sqrt(SURE**2 + wariness * np.log(counts.sum() / counts))[:, None]
-    if sure.max() < limit <= floors.max():  # never one that was seen to miss, while another was seen to meet it
+    # Never one that was seen to miss, while another was seen to meet it.
+    if sure.max() < limit <= floors.max():
         return np.eye(len(means))[np.where(floors >= limit, sure, -np.inf).max(1).argmax()]
     shares = best_mix(means, sure, limit)
-    # The verdict has an error of its own, though from more episodes. A rare bold pair makes that the larger.
+    # The verdict has an error of its own, though from more episodes. A rare bold pair makes that
+    # the larger.
     variances = shares @ (errors**2 * counts[:, None] + (floors - shares @ floors) ** 2)
     room = wariness * math.sqrt(variances[(shares @ sure).argmax()] / (2 * counts.sum()))
     return best_mix(means, sure, limit + room)
 
 
 def frontier(found: Estimates, alpha: float) -> list[dict[str, float]]:
-    """The best mean at up to nine CVaRs, from the safest pair's to the boldest's, at least one error apart."""
+    """The best mean at up to nine CVaRs, from the safest pair's to the boldest's, at least one
+    error apart.
+    """
     means, floors, _, errors, counts = found
     rows: list[dict[str, float]] = []
     for limit in np.linspace(*frontier_ends(found), 9)[::-1]:

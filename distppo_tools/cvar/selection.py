@@ -1,16 +1,20 @@
-"""After training: measure pairs of risk parameters on real episodes, and spend most on those that may be the best."""
+"""After training: measure pairs of risk parameters on real episodes, and spend most on those that
+may be the best.
+"""
 
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-import gymnasium as gym
 import numpy as np
 from numpy import ndarray as Array
 
-from ..interface import Script, having
+from ..interface import Args, Script, SomeAgent, having
+from .collector import RiskRollout
 from .mixing import MIN_TAIL, SURE, Estimates, best_mix, frontier, frontier_ends
+
+if TYPE_CHECKING:
+    from .agent import CvarAgent
 
 ROUNDS = 6
 COST = 0.5  # the steps of all rounds, as a share of those of training
@@ -21,12 +25,15 @@ FRONTIER_PAIRS = 32  # and for a frontier, which has more ground to cover
 NEIGHBOURS = 6  # new pairs in each early round
 MAX_ROUND = 50_000  # episodes, since the checkpoint keeps every return
 WIDE = 512  # environments of a native vector form, which steps many for the price of a few
+FEW = 31  # environments, up to which their number stays as it is
 WORLDS = 45  # that Thompson sampling draws
 
 
 @dataclass
 class Selection:
-    """Pairs (v, k), the share of episodes that play each, and the returns that each was seen to give."""
+    """Pairs (v, k), the share of episodes that play each, and the returns that each was seen to
+    give.
+    """
 
     pairs: list[list[float]] = field(default_factory=list)
     shares: list[float] = field(default_factory=list)
@@ -41,40 +48,53 @@ class Selection:
         return np.column_stack([np.array(self.pairs)[picks], picks])
 
 
-def widened(script: Script, agent: Any) -> Any:
-    """The agent with more environments, where they are cheap. Whoever asked for few has a reason."""
+class Played(NamedTuple):
+    labels: Array  # the index of each episode's pair
+    returns: Array
+    lengths: Array
+
+
+def widened(agent: SomeAgent) -> SomeAgent:
+    """The agent with more environments, where they are cheap.
+
+    Whoever asked for few has a reason.
+    """
     args = agent.args
-    if args.async_envs or not script.USUAL["num_envs"] <= args.num_envs < WIDE:
-        return agent
-    (envs := script.make_envs(args, 1)).close()
-    cheap = not isinstance(envs, gym.vector.SyncVectorEnv) and not agent.observation_encoder.parts[0].image
-    return having(agent, num_envs=WIDE) if cheap else agent
+    is_cheap = args.native_envs and not agent.task.pixels(args)
+    return having(agent, num_envs=WIDE) if is_cheap and FEW < args.num_envs < WIDE else agent
 
 
-def play(script: Script, agent: Any, selection: Selection, count: int, stream: int) -> Any:
-    """Episodes under these pairs, each with its `label`. Held-out settings must not affect the selection."""
-
-    def summarize(rollout: Any, gamma: float) -> Any:
-        episodes = script.finished_episodes(rollout, gamma)
-        labels = rollout.risk[rollout.valid & rollout.game_over][:, 2].astype(int)
-        return script.Batch(labels=labels, returns=episodes.discounted_returns, lengths=episodes.lengths)
-
+def play(
+    script: Script, agent: "CvarAgent", selection: Selection, count: int, stream: int
+) -> Played:
+    """Episodes under these pairs. Held-out settings must not affect the selection."""
     trial = having(agent, eval_env_kwargs="{}", eval_episodes=max(count, 1))
     trial.selection = selection
-    return script.play_episodes(trial, stream, summarize)
+    parts = []
+    for rollout in script.evaluation_rollouts(trial, stream):
+        labels = cast(RiskRollout, rollout).risk[..., 2].long()
+        columns = (labels, rollout.discounted_return, rollout.time)
+        parts.append([script.as_array(x[rollout.game_over]) for x in columns])
+    return Played(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def measure(script: Script, agent: Any, episodes: int = 0) -> Selection | None:
-    """So many episodes, or by default COST. The first round is even, and the others favour the likely best."""
+def measure(script: Script, agent: "CvarAgent", episodes: int = 0) -> Selection | None:
+    """So many episodes, or by default COST.
+
+    The first round is even, and the others favour the likely best.
+    """
     args = agent.args
     rng = np.random.default_rng(args.seed)
     if not (pairs := agent.constraint.candidates(rng)):
         return None
-    agent = widened(script, agent)
+    agent = widened(agent)
 
-    def affordable(like: Any) -> int:
+    def affordable(like: Played) -> int:
         trained = agent.global_step / like.lengths.mean()  # episodes
-        return min(int(np.clip(TAIL / args.cvar_alpha, COST * trained, MOST_COST * trained) / ROUNDS), MAX_ROUND)
+        return min(
+            int(np.clip(TAIL / args.cvar_alpha, COST * trained, MOST_COST * trained) / ROUNDS),
+            MAX_ROUND,
+        )
 
     count = episodes // ROUNDS or affordable(play(script, agent, agent.selection, 16, 5))
     measurable = max(1, int(2 * count * args.cvar_alpha / MIN_TAIL))
@@ -82,13 +102,17 @@ def measure(script: Script, agent: Any, episodes: int = 0) -> Selection | None:
     weights: Array = np.ones(len(pairs))
     returns: dict[int, list[float]] = {}
     for number in range(ROUNDS):
-        played = play(script, agent, Selection(pairs, (weights / weights.sum()).tolist()), count, 6 + number)
+        played = play(
+            script, agent, Selection(pairs, (weights / weights.sum()).tolist()), count, 6 + number
+        )
         count = episodes // ROUNDS or affordable(played)
         for label, value in zip(played.labels.tolist(), played.returns.tolist(), strict=True):
             returns.setdefault(label, []).append(value)
         found = Selection([pairs[label] for label in returns], returns=list(returns.values()))
         doubt = (ROUNDS - 1 - number) / ROUNDS
-        weights = np.bincount(list(returns), promise(agent.estimate(found.returns), args, rng, doubt), len(pairs))
+        weights = np.bincount(
+            list(returns), promise(agent.estimate(found.returns), args, rng, doubt), len(pairs)
+        )
         # Long episodes have only k to choose, and their candidates cover it.
         if number < ROUNDS / 2 and args.cvar_limit is not None and not agent.constraint.long:
             new = loosened(script, found, args.cvar_limit, args.cvar_alpha) if number == 0 else []
@@ -98,57 +122,65 @@ def measure(script: Script, agent: Any, episodes: int = 0) -> Selection | None:
     return found
 
 
-def measure_frontier(script: Script, agent: Any) -> list[dict[str, float]]:
-    """Play each row's mix on fresh episodes. In those that chose it, the luckiest pair passes for the safest."""
+def measure_frontier(script: Script, agent: "CvarAgent") -> list[dict[str, float]]:
+    """Play each row's mix on fresh episodes.
+
+    In those that chose it, the luckiest pair passes for the safest.
+    """
     alpha = agent.args.cvar_alpha
     found = agent.estimate(agent.selection.returns)
     chosen = frontier(found, alpha)
     rows = []
     for number, row in enumerate(chosen):
-        mix = Selection(agent.selection.pairs, best_mix(found.means, found.floors, row["cvar"]).tolist())
+        mix = Selection(
+            agent.selection.pairs, best_mix(found.means, found.floors, row["cvar"]).tolist()
+        )
         count = max(int(found.counts.sum()) // len(chosen), math.ceil(MIN_TAIL / alpha))
-        returns = play(script, widened(script, agent), mix, count, 6 + ROUNDS + number).returns
+        returns = play(script, widened(agent), mix, count, 6 + ROUNDS + number).returns
         cvar, stderr = script.sample_cvar(returns, alpha)
         rows.append({"cvar": cvar, "cvar_stderr": stderr, "mean": float(returns.mean())})
     return sorted(rows, key=lambda row: row["cvar"])
 
 
-def promise(found: Estimates, args: Any, rng: np.random.Generator, doubt: float) -> Array:
-    """Thompson sampling: weights from the best mixes in worlds that differ by `doubt` times the errors."""
+def promise(found: Estimates, args: Args, rng: np.random.Generator, doubt: float) -> Array:
+    """Thompson sampling: weights from the best mixes in worlds that differ by `doubt` times the
+    errors.
+    """
     means, floors, mean_errors, errors, counts = found
     low, high = frontier_ends(found) if args.cvar_frontier else [args.cvar_limit or 0] * 2
     stds = errors[range(len(means)), floors.argmax(1)] * np.sqrt(counts)
     luck = doubt * rng.normal(size=(WORLDS, 2, len(means)))
-    room = (floors - errors).max() >= low  # ask for one error of room only if any has it, or brief trials starve
+    # Ask for one error of room only if any has it, or brief trials starve.
+    room = (floors - errors).max() >= low
     floors = floors + (luck[:, 1, :, None] - room) * errors
-    worlds = zip(means + luck[:, 0] * mean_errors, floors, np.linspace(low, high, WORLDS), strict=True)
+    worlds = zip(
+        means + luck[:, 0] * mean_errors, floors, np.linspace(low, high, WORLDS), strict=True
+    )
     shares = np.mean([best_mix(*world) for world in worlds], 0)
-    return shares * (stds + (shares @ stds / 5 or 1))  # a noisy part of a mix needs more episodes, a calm one some
+    # A noisy part of a mix needs more episodes, a calm one some.
+    return shares * (stds + (shares @ stds / 5 or 1))
 
 
 def loosened(script: Script, found: Selection, limit: float, alpha: float) -> list[list[float]]:
-    """A learned policy keeps its distance from v. So lower v by the room to spare, in the three mildest with any."""
-    cvars, errors = np.transpose([script.sample_cvar(np.array(returns), alpha) for returns in found.returns])
+    """A learned policy keeps its distance from v.
+
+    So lower v by the room to spare, in the three mildest with any.
+    """
+    cvars, errors = np.transpose(
+        [script.sample_cvar(np.array(returns), alpha) for returns in found.returns]
+    )
     rooms = (cvars - SURE * errors - limit).tolist()
-    pairs = [[v - room, k] for (v, k), room in zip(found.pairs, rooms, strict=True) if k and room > 0]
+    pairs = [
+        [v - room, k] for (v, k), room in zip(found.pairs, rooms, strict=True) if k and room > 0
+    ]
     return sorted(pairs, key=lambda pair: pair[1])[:3]
 
 
-def neighbours(pairs: list[list[float]], weights: Array, spread: float, rng: np.random.Generator) -> list[list[float]]:
-    """Random steps from those that may be the best: a policy can turn from bold to idle between two pairs."""
+def neighbours(
+    pairs: list[list[float]], weights: Array, spread: float, rng: np.random.Generator
+) -> list[list[float]]:
+    """Random steps from those that may be the best: a policy can turn from bold to idle between two
+    pairs.
+    """
     starts = [pairs[i] for i in rng.choice(len(weights), NEIGHBOURS, p=weights / weights.sum())]
     return [[rng.normal(v, spread / 4), k * rng.lognormal(0, 0.5)] for v, k in starts if k]
-
-
-def refine(script: Script, agent: Any, trained: Any, folder: Path) -> None:
-    """--eval-only with more episodes than were measured so far measures anew, and keeps that in survey.json."""
-    args = agent.args
-    known = max(trained.eval_episodes or script.USUAL["eval_episodes"], sum(map(len, agent.selection.returns)) + ROUNDS)
-    names = ("env_id", "env_kwargs", "env_wrappers", "eval_env_kwargs", "eval_greedy", "action_masks", "cvar_alpha")
-    as_trained = all(getattr(args, name) == getattr(trained, name) for name in names)
-    affordable = agent.selection.pairs and (args.eval_episodes or 0) >= known + (not agent.selection.returns)
-    if as_trained and affordable and args.eval_episodes != trained.eval_episodes:
-        script.say(f"note: measuring the risk parameters anew, on {args.eval_episodes:,} episodes, into survey.json")
-        if found := measure(script, agent, args.eval_episodes):
-            agent.selection = found
-            script.write(folder / "survey.json", {agent.global_step: {"survey": vars(found)}})

@@ -18,13 +18,15 @@ from support import (
 )
 from torch import nn
 
-LEARN = dict(env_id="Toy-v0", total_timesteps=1000, learning_rate=0.01)  # the best return is 5, and guessing earns 2.5
+# The best return is 5, and guessing earns 2.5.
+LEARN = dict(env_id="Toy-v0", total_timesteps=1000, learning_rate=0.01)
 CRITICS = "        self.critics = Critics(args)\n"
 EDITS = {
     "orthogonal": (CRITICS, f"{CRITICS}        nn.init.orthogonal_(self.core.cell.weight_ih)\n"),
     "l2": (
-        "    return losses.sum() /",
-        "    losses = losses + 1e-4 * sum(p.square().sum() for p in agent.parameters())\n    return losses.sum() /",
+        "    loss = losses.sum() /",
+        "    losses = losses + 1e-4 * sum(p.square().sum() for p in agent.parameters())\n"
+        "    loss = losses.sum() /",
     ),
     "decay": ("eps=1e-5, fused=True", "weight_decay=0.5, decoupled_weight_decay=True"),
     "adafactor": (
@@ -42,7 +44,9 @@ def test_an_edit_leaves_the_reset_intact_and_trains(script, edit):
 
 
 def test_a_disagreement_of_acting_and_learning_is_said_once(script, monkeypatch, capsys):
-    monkeypatch.setattr(script.Agent, "policy", lambda self, x, masks: self.actor(x) + torch.rand(*x.shape[:-1], 2))
+    monkeypatch.setattr(
+        script.Agent, "policy", lambda self, x, masks: self.actor(x) + torch.rand(*x.shape[:-1], 2)
+    )
     train(script)
     assert capsys.readouterr().err.count("acting and learning disagree") == 1
 
@@ -58,23 +62,41 @@ class Residual(nn.Module):
 
 @pytest.mark.parametrize("script", ALL, ids=short_name)
 def test_a_critic_of_ones_own_keeps_its_predictions_under_popart_and_trains(script, monkeypatch):
-    monkeypatch.setattr(script, "make_critic", lambda width: nn.Sequential(Residual(width), Residual(width)))
+    monkeypatch.setattr(
+        script, "make_critic", lambda width: nn.Sequential(Residual(width), Residual(width))
+    )
     assert train(script, **LEARN)["eval"]["mean"] >= 4
     agent, features = script.load_policy("run").agent, torch.randn(5, 16)
     before, units = means(agent, features), agent.units()
     agent.return_stats.mean = agent.return_stats.mean + 0.3
     script.popart(agent.critics, units, agent.units())
-    np.testing.assert_allclose(means(agent, features), before, atol=0.05 if script is categorical else 1e-5)
+    np.testing.assert_allclose(
+        means(agent, features), before, atol=0.05 if script is categorical else 1e-5
+    )
 
 
 @pytest.mark.parametrize("anneal", [True, False])
 def test_box_actions_narrow_with_the_annealing_also_across_a_resume(script, anneal):
-    settings = dict(env_id="Toy-v0", env_kwargs={"act": "box", "length": 999}, learning_rate=1e-9, eval_episodes=0)
-    args = script.Args(num_envs=4, num_steps=16, total_timesteps=256, run_dir="run", anneal_lr=anneal, **settings)
+    settings = dict(
+        env_id="Toy-v0",
+        env_kwargs={"act": "box", "length": 999},
+        learning_rate=1e-9,
+        eval_episodes=0,
+    )
+    args = script.Args(
+        num_envs=4,
+        num_steps=16,
+        total_timesteps=256,
+        run_dir="run",
+        std_decay=1.5 * anneal,
+        **settings,
+    )
     script.train(args, lambda step, logs: step == 128)
     script.train(script.saved_args("run", resume=True))
     (policy := script.load_policy("run")).act(np.zeros(3))
-    assert policy.probabilities()[1] == pytest.approx([0.6 * np.exp(-1.5 * 0.75 * anneal)] * 3, abs=1e-5)
+    assert policy.probabilities()[1] == pytest.approx(
+        [0.6 * np.exp(-1.5 * 0.75 * anneal)] * 3, abs=1e-5
+    )
     assert json.loads(Path("run/summary.json").read_text())["global_step"] == 256
 
 

@@ -1,6 +1,6 @@
 """What the network sees under a limit, and the advantages that it follows."""
 
-from types import SimpleNamespace
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -12,29 +12,44 @@ from support import (
     gradient,
     loss_of,
     make_agent,
+    make_batch,
     play,
     quantile,
     rollouts,
     short_name,
     train,
+    update,
 )
 
-from distppo_tools.cvar import advantages, collector
+from distppo_tools.cvar import advantages, inputs
 from distppo_tools.cvar.selection import Selection
 from distppo_tools.policy import Distribution
 
 
-def context_of(agent, count, **memory):
+def context_of(agent, count, **standing):
     collector = agent.Collector(agent, count, 0, evaluating=True)
-    vars(collector.memory).update({name: np.array(x, float) for name, x in memory.items()})
-    return torch.cat(collector.context(collector.memory), -1)
+    vars(collector).update({name: np.array(x, float) for name, x in standing.items()})
+    return collector.context()
 
 
-@pytest.mark.parametrize(("alpha", "expected"), [(0.01, 1), (0.25, 1), (0.3, (0.25 + 0.1) / 0.3), (0.5, 1.5), (1, 4)])
+def objective(agent, **fields):
+    """Of a rollout with these fields, where the critics expect 0."""
+    tensors = {name: torch.tensor(x) for name, x in fields.items()}
+    steps, count = tensors["rewards"].shape
+    certain = torch.ones(steps + 1, count, 1).double()
+    agent.predict = lambda features: (0 * certain, certain)
+    return agent.objective(None, make_dataclass("Rollout", tensors)(**tensors), None).numpy()
+
+
+@pytest.mark.parametrize(
+    ("alpha", "expected"), [(0.01, 1), (0.25, 1), (0.3, (0.25 + 0.1) / 0.3), (0.5, 1.5), (1, 4)]
+)
 def test_cvar_of_samples_and_of_crossed_quantiles(distributional, alpha, expected):
     values = np.array([3.0, 10, 1, 2])
     assert distributional.sample_cvar(values, alpha)[0] == pytest.approx(expected)
-    assert Distribution(values[None], np.full((1, 4), 0.25)).cvar(alpha) == pytest.approx([expected])
+    assert Distribution(values[None], np.full((1, 4), 0.25)).cvar(alpha) == pytest.approx(
+        [expected]
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -53,8 +68,15 @@ def test_the_standard_error_is_the_spread_of_repeated_estimates(distributional):
 
 
 def test_tail_advantages_of_a_two_step_episode():
-    """Threshold 2, gamma 0.5, rewards 1 and -3; the critic says 0 or 4. The shortfalls are 1, 0.5, and truly 2.5."""
-    needed, discount, done = np.array([[2], [1], [2.5]]), np.array([[1], [0.5], [0.25]]), np.array([[False], [True]])
+    """Threshold 2, gamma 0.5, rewards 1 and -3; the critic says 0 or 4.
+
+    The shortfalls are 1, 0.5, and truly 2.5.
+    """
+    needed, discount, done = (
+        np.array([[2], [1], [2.5]]),
+        np.array([[1], [0.5], [0.25]]),
+        np.array([[False], [True]]),
+    )
     predicted = np.tile([0.0, 4], (3, 1, 1)), np.full((3, 1, 2), 0.5)
     safety, chance = advantages.tail_advantages(quantile, needed, discount, predicted, done)
     assert safety.ravel() == pytest.approx([0.5 - 0.3 * 2, -2 / 0.5])
@@ -62,12 +84,20 @@ def test_tail_advantages_of_a_two_step_episode():
 
 
 def test_each_episodes_advantage_follows_its_own_risk_parameters(distributional):
-    """All end at -1 where 0 was expected. G - k (v - G)+ then falls by 1 + k, or by 1 if v is out of reach."""
+    """All end at -1 where 0 was expected.
+
+    G - k (v - G)+ then falls by 1 + k, or by 1 if v is out of reach.
+    """
     agent = make_agent(distributional, cvar_limit=0.0, cvar_alpha=0.5)
     risk, zeros = np.array([[0.0, 0, 0], [0, 8, 0], [-5, 8, 0]]), np.zeros((1, 3))
-    rollout = SimpleNamespace(risk=risk[None], discounted_return=zeros, time=zeros, rewards=zeros - 1, done=zeros == 0)
-    last = SimpleNamespace(risk=risk, discounted_return=-np.ones(3), time=np.ones(3))
-    found = agent.objective(None, rollout, last, (np.zeros((2, 3, 1)), np.ones((2, 3, 1))))
+    found = objective(
+        agent,
+        risk=risk[None],
+        discounted_return=zeros,
+        time=zeros,
+        rewards=zeros - 1,
+        done=zeros == 0,
+    )
     assert found[0] == pytest.approx([-1, -9 / 2, -1 / 2])
 
 
@@ -78,7 +108,8 @@ def test_the_penalty_is_a_square_up_to_one_std_and_then_grows_linearly():
     assert advantages.surprise_penalty(surprises, np.full(5, 27), 10) == pytest.approx(3 * penalty)
     assert penalty == pytest.approx([25, 0.2, 0, 0.2, 5])
     assert not advantages.surprise_penalty(surprises, np.zeros(5), 10).any()
-    assert not advantages.surprise_penalty(surprises, np.ones(5), 0).any()  # before the first reward
+    # Before the first reward.
+    assert not advantages.surprise_penalty(surprises, np.ones(5), 0).any()
 
 
 def test_a_rare_prize_counts_as_four_usual_surprises_and_a_rare_loss_in_full():
@@ -89,23 +120,45 @@ def test_a_rare_prize_counts_as_four_usual_surprises_and_a_rare_loss_in_full():
 
 @pytest.mark.parametrize("length", [0, 80, 81])
 def test_long_episodes_follow_the_surprise_along_a_longer_trace(distributional, length):
-    """Rewards of -1 and -2 where 0 was expected, far above v. So the slope is 1 + k / 8, and beta is 1 / 2."""
+    """Rewards of -1 and -2 where 0 was expected, far above v.
+
+    So the slope is 1 + k / 8, and beta is 1 / 2.
+    """
     agent = make_agent(distributional, cvar_limit=0.0, cvar_alpha=0.5)
     fit_returns(agent, 0, 2)
-    agent.constraint.length, risk, time = length, np.tile([-99, 1, 0], (2, 1, 1)), np.array([[0.0], [1]])
-    rollout = SimpleNamespace(risk=risk, discounted_return=-time, time=time, rewards=-1 - time, done=time == 1)
-    rollout.valid = time >= 0
-    last = SimpleNamespace(risk=risk[0], discounted_return=np.array([-3.0]), time=np.array([2.0]))
-    short, long = np.array([-1 - 0.3 * 2, -2]) / (1 + 1 / 8), np.array([-1 - 0.8 * 2 - 1 / 4, -2 - 4 / 4])
-    found = agent.objective(None, rollout, last, (np.zeros((3, 1, 1)), np.ones((3, 1, 1))))
+    agent.constraint.length, risk, time = (
+        length,
+        np.tile([-99, 1, 0], (2, 1, 1)),
+        np.array([[0.0], [1]]),
+    )
+    rollout = dict(
+        risk=risk,
+        discounted_return=-time,
+        time=time,
+        rewards=-1 - time,
+        done=time == 1,
+        valid=time >= 0,
+    )
+    short, long = (
+        np.array([-1 - 0.3 * 2, -2]) / (1 + 1 / 8),
+        np.array([-1 - 0.8 * 2 - 1 / 4, -2 - 4 / 4]),
+    )
+    found = objective(agent, **rollout)
     assert found.ravel() == pytest.approx(long if length > 80 else short)
-    agent.mean_advantages = lambda *_: 0  # as for a separate cost: the penalty must still follow the rewards
-    found = agent.objective(None, rollout, last, (np.zeros((3, 1, 1)), np.ones((3, 1, 1))))
+    # As for a separate cost: the penalty must still follow the rewards.
+    agent.mean_advantages = lambda *_: 0
+    found = objective(agent, **rollout)
     assert found.ravel() == pytest.approx([-1 / 4, -4 / 4] if length > 80 else [0, 0])
 
 
 def test_training_measures_the_length_of_its_episodes(distributional):
-    settings = dict(env_id="Toy-v0", env_kwargs={"length": 20}, cvar_limit=0.0, cvar_alpha=1.0, total_timesteps=200)
+    settings = dict(
+        env_id="Toy-v0",
+        env_kwargs={"length": 20},
+        cvar_limit=0.0,
+        cvar_alpha=1.0,
+        total_timesteps=200,
+    )
     train(distributional, **settings)
     constraint = distributional.load_policy("run").agent.constraint
     assert (constraint.length, constraint.budget) == (20, 10)
@@ -114,40 +167,52 @@ def test_training_measures_the_length_of_its_episodes(distributional):
 def test_the_unit_of_the_lead_does_not_forget(distributional):
     agent = make_agent(distributional, cvar_limit=0.0)
     for x in (0.0, 0.0, 0.0, 4.0):
-        agent.return_stats.update(np.array([x]), memory=1)
+        agent.return_stats.update(torch.tensor([x]), memory=1)
     assert agent.return_stats.mean == 1
 
 
 @pytest.mark.parametrize(("length", "long"), [(80, False), (81, True)])
-def test_in_long_episodes_the_network_sees_the_aversion_but_no_threshold(distributional, length, long):
+def test_in_long_episodes_the_network_sees_the_aversion_but_no_threshold(
+    distributional, length, long
+):
     agent = make_agent(distributional, env_id="Venture-v0", cvar_limit=0.0)
     fit_returns(agent, 0, 2)
     agent.constraint.length = length
-    collector = agent.Collector(agent, 3, 0, evaluating=False)
-    collector.memory.risk = np.array([[0.0, 9, 0], [1, 9, 0], [0, 99, 0]])
-    _, countdown, (first, other_v, other_k), _ = collector.context(collector.memory)
+    seen = context_of(agent, 3, risk=[[0, 9, 0], [1, 9, 0], [0, 99, 0]])
+    countdown, (first, other_v, other_k) = seen[:, -39:-27], seen[:, -27:-2]
     assert torch.equal(first, other_v) == long and countdown.any() != long
     assert torch.allclose(other_k, 2 * first)  # log 100 is twice log 10
 
 
 @pytest.mark.parametrize(("length", "held"), [(80, False), (81, True)])
-def test_in_long_episodes_the_action_noise_is_not_learned_and_ends_lower(distributional, length, held):
+def test_in_long_episodes_the_action_noise_is_not_learned_and_ends_lower(
+    distributional, length, held
+):
     agent = make_agent(distributional, env_id="Toy-v0", env_kwargs={"act": "box"}, cvar_limit=0.0)
     agent.constraint.length = length
     agent.anneal(0.5)
     ((rollout, last),) = rollouts(distributional, agent)
-    batch, _ = distributional.make_batch(agent, rollout, last)
+    batch = make_batch(distributional, agent, rollout, last)
     before = agent.actions.log_std.clone()
-    distributional.update(agent, distributional.make_optimizer(agent), batch)
+    update(distributional, agent, distributional.make_optimizer(agent), batch)
     assert torch.equal(agent.actions.log_std, before) == held and agent.actions.noise_offset == 0
-    agent.anneal(0)
+    agent.anneal(1)
     assert agent.actions.noise_offset == (-3 if held else -1.5)
 
 
 @pytest.mark.usefixtures("brief_selection")
 def test_a_run_with_long_episodes_is_loaded_with_the_noise_that_its_verdict_had(distributional):
-    settings = dict(env_id="Toy-v0", env_kwargs={"act": "box", "length": 81}, cvar_limit=0.0, eval_episodes=1)
-    summary = train(distributional, **settings, num_envs=11, num_steps=82, total_timesteps=11 * 81 + 1, update_epochs=1)
+    settings = dict(
+        env_id="Toy-v0", env_kwargs={"act": "box", "length": 81}, cvar_limit=0.0, eval_episodes=1
+    )
+    summary = train(
+        distributional,
+        **settings,
+        num_envs=11,
+        num_steps=82,
+        total_timesteps=11 * 81 + 1,
+        update_epochs=1,
+    )
     agent = distributional.load_policy("run").agent
     assert agent.actions.noise_offset == pytest.approx(-3 * (1 - 10 / (11 * 81 + 1)))
     assert distributional.play_episodes(agent).returns.tolist() == summary["eval"]["returns"]
@@ -159,14 +224,16 @@ def test_the_limit_acts_on_the_policy_and_not_on_the_critics(distributional):
         agent = make_agent(distributional, env_id="Venture-v0", cvar_limit=0.0)
         ((rollout, last),) = rollouts(distributional, agent)
         rollout.risk[..., 1] = aversion
-        loss, *_ = loss_of(distributional, agent, distributional.make_batch(agent, rollout, last)[0])
+        loss, *_ = loss_of(distributional, agent, make_batch(distributional, agent, rollout, last))
         results.append((gradient(loss, agent.actor), gradient(loss, agent.critics)))
     free, limited = results
     assert not torch.allclose(free[0], limited[0], atol=1e-3) and torch.equal(free[1], limited[1])
 
 
 def test_risk_parameters_last_one_episode_and_the_network_sees_them(distributional):
-    agent = make_agent(distributional, env_id="Toy-v0", env_kwargs={"length": 3}, cvar_frontier=True, num_envs=16)
+    agent = make_agent(
+        distributional, env_id="Toy-v0", env_kwargs={"length": 3}, cvar_frontier=True, num_envs=16
+    )
     agent.selection = Selection([[0, 0], [0, 9]], [0.5, 0.5])
     rollout = play(distributional, agent, evaluating=True)
     aversions = rollout.risk[..., 1].reshape(4, 4, 16)
@@ -175,14 +242,20 @@ def test_risk_parameters_last_one_episode_and_the_network_sees_them(distribution
 
 
 def test_the_return_so_far_crosses_rollouts_and_restarts_with_episodes(distributional):
-    settings = dict(env_id="Toy-v0", env_kwargs={"length": 3, "offset": 4, "scale": 0}, gamma=0.5, num_steps=2)
+    settings = dict(
+        env_id="Toy-v0", env_kwargs={"length": 3, "offset": 4, "scale": 0}, gamma=0.5, num_steps=2
+    )
     parts = rollouts(distributional, make_agent(distributional, cvar_limit=0.0, **settings), 3)
-    assert [rollout.discounted_return[:, 0].tolist() for rollout, _ in parts] == [[0, 4], [6, 7], [0, 4]]
+    assert [rollout.discounted_return[:, 0].tolist() for rollout, _ in parts] == [
+        [0, 4],
+        [6, 7],
+        [0, 4],
+    ]
     assert parts[1][0].context[:, 0, -2].tolist() == [0.25, 0.125]
 
 
 def test_each_bump_peaks_a_third_of_a_unit_from_the_next():
-    rows = collector.bumps(torch.tensor([-99, 0, 1 / 3, 4]), 1)
+    rows = inputs.bumps(torch.tensor([-99, 0, 1 / 3, 4]), 1)
     assert rows.argmax(1).tolist() == [0, 12, 13, 24]
     assert rows[1, 11:14].tolist() == pytest.approx([np.exp(-1), 1, np.exp(-1)])
 
@@ -191,8 +264,13 @@ def test_the_network_sees_its_lead_over_the_threshold(distributional):
     """Only the lead counts, and the middle bump is the highest where it is zero."""
     agent = make_agent(distributional, env_id="Toy-v0", cvar_limit=0.0)
     fit_returns(agent, 0, 2)
-    seen = context_of(agent, 3, risk=[[5, 9, 0], [7, 9, 0], [7, 9, 0]], discounted_return=[5, 7, 5])[:, -27:-2]
-    assert seen.argmax(1).tolist() == [12, 12, 12 - round(3 * np.arcsinh(16))] and (seen[0] == seen[1]).all()
+    seen = context_of(
+        agent, 3, risk=[[5, 9, 0], [7, 9, 0], [7, 9, 0]], discounted_return=[5, 7, 5]
+    )[:, -27:-2]
+    assert (
+        seen.argmax(1).tolist() == [12, 12, 12 - round(3 * np.arcsinh(16))]
+        and (seen[0] == seen[1]).all()
+    )
 
 
 @pytest.mark.parametrize(("limit", "peaks"), [(64, [9, 6, 3, 0, 0]), (None, None)])
@@ -200,7 +278,11 @@ def test_the_countdown_tells_the_last_steps_apart(distributional, limit, peaks):
     """The bump i peaks with 4 ** (i / 3) steps left. Without a time limit, nothing is shown."""
     agent = make_agent(distributional, cvar_limit=0.0, env_kwargs={"max_episode_steps": limit})
     seen = context_of(agent, 5, time=[0, 48, 60, 63, 99])[:, -39:-27]
-    assert seen.argmax(1).tolist() == peaks and seen.amax(1).min() > 0.99 if limit else seen.max() < 1e-5
+    assert (
+        seen.argmax(1).tolist() == peaks and seen.amax(1).min() > 0.99
+        if limit
+        else seen.max() < 1e-5
+    )
 
 
 def test_the_clock_stops_at_the_time_limit_of_training(distributional):
@@ -210,23 +292,32 @@ def test_the_clock_stops_at_the_time_limit_of_training(distributional):
 
 def test_with_a_limit_a_time_limit_is_the_end(distributional):
     settings = dict(gamma=0.9, cvar_limit=0.0, total_timesteps=6000, learning_rate=0.01)
-    result = train(distributional, env_id="Endless-v0", num_envs=32, num_steps=6, **settings)["eval"]
-    assert result["predicted_mean"] == pytest.approx(4.095, rel=0.03) and result["cvar_limit_met"] is True
+    result = train(distributional, env_id="Endless-v0", num_envs=32, num_steps=6, **settings)[
+        "eval"
+    ]
+    assert (
+        result["predicted_mean"] == pytest.approx(4.095, rel=0.03)
+        and result["cvar_limit_met"] is True
+    )
 
 
 def test_the_barrier_pulls_on_an_action_that_has_died_out_but_not_on_a_masked_one(distributional):
-    """The slope of the mean log-probability of n actions is 1 / n - p, and the masked one of three adds nothing."""
+    """The slope of the mean log-probability of n actions is 1 / n - p, and the masked one of three
+    adds nothing.
+    """
     agent = make_agent(distributional, env_id="Acrobot-v1", cvar_limit=0.0)
-    agent.annealing = 0.5
+    agent.progress = 0.5
     logits = torch.tensor([[0, -30, -1e9]], requires_grad=True)
     agent.exploration_bonus(logits, torch.zeros(1)).sum().backward()
     assert logits.grad[0].tolist() == pytest.approx([-0.005 / 3, 0.005 / 3, 0])
 
 
 @pytest.mark.parametrize(("annealing", "pulled"), [(1, [0.3, 0]), (0.2, [0, 0])])
-def test_a_nearly_certain_policy_is_pulled_back_the_most_and_not_at_the_end(distributional, annealing, pulled):
+def test_a_nearly_certain_policy_is_pulled_back_the_most_and_not_at_the_end(
+    distributional, annealing, pulled
+):
     agent = make_agent(distributional, cvar_limit=0.0, ent_coef=0.01)
-    agent.annealing = annealing
+    agent.progress = 1 - annealing
     entropy = torch.tensor([0.01, 0.6], requires_grad=True)
     agent.exploration_bonus(torch.zeros(2, 2), entropy).sum().backward()
     assert entropy.grad.tolist() == pytest.approx(np.add(pulled, 0.03 * annealing))
@@ -234,11 +325,13 @@ def test_a_nearly_certain_policy_is_pulled_back_the_most_and_not_at_the_end(dist
 
 @pytest.mark.parametrize(("share", "fall"), [(0.5, 0), (0.1, 0), (0.05, 0.75), (0, 1.5)])
 def test_under_a_limit_the_noise_falls_in_the_last_tenth(distributional, share, fall):
-    discrete, box = (make_agent(distributional, env_id=x, cvar_limit=0.0) for x in ("CartPole-v1", "Pendulum-v1"))
+    discrete, box = (
+        make_agent(distributional, env_id=x, cvar_limit=0.0) for x in ("CartPole-v1", "Pendulum-v1")
+    )
     features, masks = torch.randn(3, 16), torch.tensor(True)
     logits, std = discrete.policy(features, masks), box.actions.distribution(torch.zeros(1)).stddev
     for agent in (discrete, box):
-        agent.anneal(share)
+        agent.anneal(1 - share)
     torch.testing.assert_close(discrete.policy(features, masks), logits * np.exp(fall))
     torch.testing.assert_close(box.actions.distribution(torch.zeros(1)).stddev, std / np.exp(fall))
 
@@ -253,7 +346,9 @@ def test_under_a_limit_the_noise_falls_in_the_last_tenth(distributional, share, 
         ({"cvar_limit": None}, [], 1),
     ],
 )
-def test_under_a_limit_only_the_weights_from_the_last_action_fade(distributional, settings, faded, kept):
+def test_under_a_limit_only_the_weights_from_the_last_action_fade(
+    distributional, settings, faded, kept
+):
     """CartPole has four observations and two actions."""
     agent = make_agent(distributional, **{"cvar_limit": 0.0} | settings)
     expected = agent.encoder.weight.detach().clone()
@@ -271,8 +366,11 @@ def test_a_limit_has_its_own_defaults(distributional):
 
 
 def test_the_unit_of_reward_changes_nothing(distributional):
-    settings = dict(env_id="Venture-v0", cvar_alpha=0.5, num_envs=16, total_timesteps=1000, eval_episodes=20)
+    settings = dict(
+        env_id="Venture-v0", cvar_alpha=0.5, num_envs=16, total_timesteps=1000, eval_episodes=20
+    )
     small, large = (
-        train(distributional, **settings, env_kwargs={"scale": x}, cvar_limit=3 * x, run_dir=str(x)) for x in (1, 1024)
+        train(distributional, **settings, env_kwargs={"scale": x}, cvar_limit=3 * x, run_dir=str(x))
+        for x in (1, 1024)
     )
     assert [1024 * x for x in small["eval"]["returns"]] == large["eval"]["returns"]

@@ -5,17 +5,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from scipy.optimize import linprog
-from support import (
-    fresh_agent,
-    make_agent,
-    quantile,
-)
+from support import fresh_agent, make_agent, quantile
 
 from distppo_tools.cvar import selection
 from distppo_tools.cvar.mixing import best_mix, choose, estimate, frontier
 from distppo_tools.cvar.selection import Selection
 
-SAFE, BOLD = [1.0] * 1000, [3.0] * 900 + [-10.0] * 100  # mixed with a bold share p, the CVaR at 0.1 is 1 - 11 p
+# Mixed with a bold share p, the CVaR at 0.1 is 1 - 11 p.
+SAFE, BOLD = [1.0] * 1000, [3.0] * 900 + [-10.0] * 100
 BET = estimate([SAFE, BOLD], 0.1)
 
 
@@ -37,24 +34,31 @@ def test_no_mix_of_any_number_of_pairs_beats_the_best_two(seed):
 def test_a_choice_leaves_room_for_its_error_and_is_drawn_in_its_shares():
     shares = choose(BET, -1.2, wariness=0)
     drawn = Selection([[0, 9], [0, 0]], shares).draw(np.random.default_rng(0), 9000)
-    assert 0.12 < shares[1] < 0.19 and np.mean(drawn[:, 1] == 0) == pytest.approx(shares[1], abs=0.015)
+    assert 0.12 < shares[1] < 0.19 and np.mean(drawn[:, 1] == 0) == pytest.approx(
+        shares[1], abs=0.015
+    )
 
 
 def test_a_choice_leaves_room_for_the_verdicts_error_too():
     """The selection knows the CVaR of a bold share well, but a verdict must draw bold episodes."""
-    bold = choose(estimate([10 * SAFE, 10 * BOLD], 0.1), 0.89, wariness=2)[1]  # which a share of 0.01 just meets
+    # Which a share of 0.01 just meets.
+    bold = choose(estimate([10 * SAFE, 10 * BOLD], 0.1), 0.89, wariness=2)[1]
     assert 2 < (0.11 - 11 * bold) / (110 * np.sqrt(0.1 * bold / 40_000)) < 4
 
 
 def test_a_pair_measured_to_miss_never_beats_one_measured_to_meet():
-    assert choose(estimate([[-5.3] * 500 + [12.0] * 4500, [6.0] * 8], 0.05), -2.0).tolist() == [0, 1]
+    assert choose(estimate([[-5.3] * 500 + [12.0] * 4500, [6.0] * 8], 0.05), -2.0).tolist() == [
+        0,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(("others", "chosen"), [(300, True), (30_000, False)])
 def test_a_brief_lucky_trial_needs_more_room_than_a_long_one(others, chosen):
     brief = np.random.default_rng(0).normal(size=300) + 1
     cvar, stderr = quantile.sample_cvar(brief, 0.1)
-    shares = choose(estimate([brief, [0.0] * others], 0.1), cvar - 3.55 * stderr, wariness=2)  # margins: 3.3 and 3.8
+    # margins: 3.3 and 3.8
+    shares = choose(estimate([brief, [0.0] * others], 0.1), cvar - 3.55 * stderr, wariness=2)
     assert (shares[0] == 1) == chosen
 
 
@@ -76,7 +80,9 @@ def measured(monkeypatch, outcome, pairs, episodes=6000, length=1, **settings):
 
     def play(script, agent, trial, count, stream):
         rows = trial.draw(rng, count)
-        return SimpleNamespace(labels=rows[:, 2].astype(int), returns=np.array([outcome(*x[:2], rng) for x in rows]))
+        return SimpleNamespace(
+            labels=rows[:, 2].astype(int), returns=np.array([outcome(*x[:2], rng) for x in rows])
+        )
 
     monkeypatch.setattr(selection, "play", play)
     agent = make_agent(quantile, cvar_alpha=0.1, **settings)
@@ -96,7 +102,10 @@ def test_the_three_mildest_with_room_to_spare_are_loosened_by_it():
 
 
 def test_a_policy_that_keeps_its_distance_gets_a_threshold_below_the_limit(monkeypatch):
-    """Its worst return is v + 8, and each unit of v costs one of mean. At the limit of 0, v = -8 is the best."""
+    """Its worst return is v + 8, and each unit of v costs one of mean.
+
+    At the limit of 0, v = -8 is the best.
+    """
 
     def outcome(v, k, rng):
         return v + 8 if rng.random() < 0.5 else 100 - 3 * v
@@ -106,20 +115,34 @@ def test_a_policy_that_keeps_its_distance_gets_a_threshold_below_the_limit(monke
 
 
 def test_neighbours_scatter_around_the_averse_pairs_that_have_weight():
-    pairs, weights, rng = [[100.0, 1.0], [5.0, 20.0], [0.0, 0.0]], np.array([0.0, 3.0, 1.0]), np.random.default_rng(0)
-    v, k = np.transpose([new for _ in range(400) for new in selection.neighbours(pairs, weights, 8.0, rng)])
+    pairs, weights, rng = (
+        [[100.0, 1.0], [5.0, 20.0], [0.0, 0.0]],
+        np.array([0.0, 3.0, 1.0]),
+        np.random.default_rng(0),
+    )
+    v, k = np.transpose(
+        [new for _ in range(400) for new in selection.neighbours(pairs, weights, 8.0, rng)]
+    )
     assert len(v) == pytest.approx(400 * 6 * 3 / 4, rel=0.05)
-    assert [v.mean(), v.std(), np.median(k), np.log(k).std()] == pytest.approx([5, 2, 20, 0.5], rel=0.06)
+    assert [v.mean(), v.std(), np.median(k), np.log(k).std()] == pytest.approx(
+        [5, 2, 20, 0.5], rel=0.06
+    )
 
 
-@pytest.mark.parametrize(("episodes", "length", "searches"), [(24_000, 1, True), (600, 1, False), (6000, 200, False)])
-def test_a_selection_with_many_short_episodes_finds_a_better_pair_between_two(monkeypatch, episodes, length, searches):
+@pytest.mark.parametrize(
+    ("episodes", "length", "searches"), [(24_000, 1, True), (600, 1, False), (6000, 200, False)]
+)
+def test_a_selection_with_many_short_episodes_finds_a_better_pair_between_two(
+    monkeypatch, episodes, length, searches
+):
     """Below k = 4 the limit is missed, and above that each unit of k costs one of mean."""
 
     def outcome(v, k, rng):
         return (-50.0 if k < 4 else 0.0) if rng.random() < 0.5 else 200.0 - 2 * k
 
-    found = measured(monkeypatch, outcome, [[0.0, 1.0], [0.0, 8.0]], episodes, length, cvar_limit=0.0)
+    found = measured(
+        monkeypatch, outcome, [[0.0, 1.0], [0.0, 8.0]], episodes, length, cvar_limit=0.0
+    )
     assert 4 <= np.dot(found.shares, found.pairs)[1] < 6 if searches else len(found.pairs) == 2
 
 
@@ -147,14 +170,28 @@ def test_without_doubt_one_of_several_like_pairs_gets_all(doubt, played):
     assert np.count_nonzero(promise(returns, -99.0, doubt, 0.05)) == played
 
 
-@pytest.mark.parametrize(("settings", "count"), [({"cvar_limit": 9.0}, 18), ({"cvar_frontier": True}, 32)])
+@pytest.mark.parametrize(
+    ("settings", "count"), [({"cvar_limit": 9.0}, 18), ({"cvar_frontier": True}, 32)]
+)
 def test_one_limit_needs_fewer_pairs_than_a_frontier(monkeypatch, settings, count):
     pairs = [[0.0, k] for k in range(40)]
-    assert sum(x in pairs for x in measured(monkeypatch, lambda *_: 0.0, pairs, 12_000, **settings).pairs) == count
+    assert (
+        sum(
+            x in pairs
+            for x in measured(monkeypatch, lambda *_: 0.0, pairs, 12_000, **settings).pairs
+        )
+        == count
+    )
 
 
 @pytest.mark.parametrize(
-    ("given", "played"), [({}, 512), ({"num_envs": 8}, 8), ({"num_envs": 600}, 600), ({"env_id": "Toy-v0"}, 64)]
+    ("given", "played"),
+    [({}, 512), ({"num_envs": 8}, 8), ({"num_envs": 600}, 600), ({"native_envs": False}, 64)],
 )
 def test_a_selection_widens_a_native_vector_form_unless_few_were_asked_for(given, played):
-    assert selection.widened(quantile, fresh_agent(quantile, cvar_limit=0.0, **given)).args.num_envs == played
+    assert (
+        selection.widened(
+            fresh_agent(quantile, cvar_limit=0.0, **{"native_envs": True} | given)
+        ).args.num_envs
+        == played
+    )

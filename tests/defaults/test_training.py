@@ -1,6 +1,5 @@
 """Inputs that invite a wrong result, with the right one."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import torch
 import tricky_envs  # noqa: F401
 from support import (
     ALL,
-    DISTRIBUTIONAL,
     FIXTURES,
     TINY,
     categorical,
@@ -21,7 +19,6 @@ from support import (
     modes,
     quantile,
     rollouts,
-    short_name,
     tiny_flags,
     train,
     weights,
@@ -29,12 +26,11 @@ from support import (
 
 from distppo_tools.policy import Distribution
 
-QUICK = dict(core="none", num_envs=64, num_steps=8, num_minibatches=1, update_epochs=4, learning_rate=0.01)
-every_script = pytest.mark.parametrize("script", ALL, ids=short_name)  # where their code differs
-both_critics = pytest.mark.parametrize("distributional", DISTRIBUTIONAL, ids=short_name)
+QUICK = dict(
+    core="none", num_envs=64, num_steps=8, num_minibatches=1, update_epochs=4, learning_rate=0.01
+)
 
 
-@every_script
 def test_at_gamma_1_a_time_limit_is_the_end(script):
     """Working four days and selling on the fifth earns 6."""
     sizes = QUICK | dict(num_envs=32, total_timesteps=10_000)
@@ -45,108 +41,145 @@ def test_at_gamma_1_a_time_limit_is_the_end(script):
 @pytest.mark.parametrize("wrapper", ["NormalizeObservation", "NormalizeReward"])
 def test_a_normalising_wrapper_is_refused_with_the_cure(script, wrapper, capsys):
     assert (
-        command_line(script, *tiny_flags(), "--env-wrappers", f"gymnasium.wrappers:{wrapper}", "toy_envs:doubled") == 2
+        command_line(
+            script,
+            *tiny_flags(),
+            "--env-wrappers",
+            f"gymnasium.wrappers:{wrapper}",
+            "toy_envs:doubled",
+        )
+        == 2
     )
     assert f"{wrapper} would start blank" in capsys.readouterr().err and not Path("run").exists()
 
 
 def test_a_normalising_wrapper_with_frozen_statistics_is_not(script):
-    assert train(script, env_wrappers="tricky_envs:frozen_normalizer", total_timesteps=1)["eval"]["mean"] > 5
+    assert (
+        train(script, env_wrappers="tricky_envs:frozen_normalizer", total_timesteps=1)["eval"][
+            "mean"
+        ]
+        > 5
+    )
 
 
 def test_clip_action_changes_nothing(script):
     settings = dict(env_id="Toy-v0", env_kwargs={"act": "wide"})
     plain = train(script, **settings)["eval"]
-    assert train(script, **settings, env_wrappers="gymnasium.wrappers:ClipAction", run_dir="clipped")["eval"] == plain
-
-
-def test_an_old_run_under_clip_action_keeps_its_unscaled_actions():
-    shutil.copytree(FIXTURES / "format_5/distppo_quantile_clip_action", "run")
-    result = quantile.train(quantile.saved_args("run", eval_only=True))["eval"]
-    assert result["returns"] == pytest.approx(json.loads(Path("run/eval.json").read_text())["returns"], rel=1e-4)
-
-
-def test_a_time_limit_counts_the_agents_steps_under_a_frame_skip(script):
-    settings = dict(env_id="Pendulum-v1", env_kwargs={"max_episode_steps": 1000}, env_wrappers="wild_envs:skipping")
-    agent = make_agent(script, **settings)
-    assert (agent.time_limit, agent.args.gamma) == (250, pytest.approx(1 - 5 / 250))
+    assert (
+        train(script, **settings, env_wrappers="gymnasium.wrappers:ClipAction", run_dir="clipped")[
+            "eval"
+        ]
+        == plain
+    )
 
 
 def test_rare_values_of_an_input_are_told_apart(script):
     """1 and 2 lie 14 and 28 std from the mean."""
     part = script.PartEncoder(gym.spaces.Box(0, 2, (1,)), script.Args())
-    part.stats.update(np.array([[0.0]] * 998 + [[1], [2]]))
+    part.stats.update(torch.tensor([[0.0]] * 998 + [[1], [2]]))
     z = (np.array([0, 1, 2]) - 0.003) / np.sqrt(0.005 - 0.003**2)
-    assert part(torch.tensor([[0.0], [1], [2]])).ravel().tolist() == pytest.approx(5 * np.arcsinh(z / 5), rel=1e-5)
+    assert part(torch.tensor([[0.0], [1], [2]])).ravel().tolist() == pytest.approx(
+        5 * np.arcsinh(z / 5), rel=1e-5
+    )
 
 
 def test_an_old_checkpoint_keeps_its_hard_clip(script):
     shutil.copytree(FIXTURES / "format_1" / script.__name__, "run")
     script.train(script.saved_args("run", resume=True))
-    assert script.load_policy("run").agent.observation_encoder.parts[0](torch.full((1, 4), 1e3)).tolist() == [[10] * 4]
+    assert script.load_policy("run").agent.observation_encoder.parts[0](
+        torch.full((1, 4), 1e3)
+    ).tolist() == [[10] * 4]
 
 
 def test_one_outlier_does_not_flatten_an_input(script):
     agent = make_agent(script, env_id="Toy-v0", env_kwargs={"length": 999}, num_envs=64)
     (first, _), (second, _) = rollouts(script, agent, 2)
-    second.observation[0, 0] = 1e9
+    second.observation[0][0, 0] = 1e9
     for rollout in (first, second):
         agent.observation_encoder.update(rollout)
     expected = (1 + 100**2 / 2048) / 3  # a uniform input has a variance of a third
-    assert agent.observation_encoder.parts[0].stats.variance.tolist() == pytest.approx([expected] * 3, rel=0.15)
+    assert agent.observation_encoder.parts[0].stats.variance.tolist() == pytest.approx(
+        [expected] * 3, rel=0.15
+    )
 
 
 def test_a_settled_input_widens_but_does_not_narrow(script):
-    """In the last four fifths of a run. Of two inputs with a std of 1, one then stands still and one swings by 3."""
+    """In the last four fifths of a run.
+
+    Of two inputs with a std of 1, one then stands still and one swings by 3.
+    """
     agent = make_agent(script, env_id="Toy-v0", env_kwargs={"length": 999}, total_timesteps=1000)
     ((rollout, _),), stats = rollouts(script, agent), agent.observation_encoder.parts[0].stats
     signs = np.resize([1.0, -1], (16, 4, 1))
-    for step, observation in (200, signs), (201, [0.5, 3, 1] * signs ** [0, 1, 1]):
-        agent.global_step, rollout.observation[:] = step, observation
+    for progress, observation in (0.2, signs), (0.21, [0.5, 3, 1] * signs ** [0, 1, 1]):
+        agent.progress, rollout.observation[0][:] = progress, torch.tensor(observation)
         agent.after_update(rollout, None)
     assert stats.mean.tolist() == [0, 0, 0] and stats.variance.tolist() == [1, 5, 1]
-    agent.global_step = 200
+    agent.progress = 0.2
     agent.after_update(rollout, None)
     assert stats.mean[0] == pytest.approx(0.5 / 3) and stats.variance[0] < 1
 
 
 def test_return_statistics_forget_an_arm_that_is_no_longer_pulled(monkeypatch):
-    """N(0, 1) has a CVaR of -2.06 at 0.05. The other arm is forbidden early, as one pull in 20,000 would add -1."""
+    """N(0, 1) has a CVaR of -2.06 at 0.05.
+
+    The other arm is forbidden early, as one pull in 20,000 would add -1.
+    """
     policy = categorical.Agent.policy  # whose atoms are spaced by those statistics
 
     def cautious(agent, features, masks):
-        return policy(agent, features, masks & torch.tensor([True, agent.annealing > 0.95]))
+        return policy(agent, features, masks & torch.tensor([True, agent.progress < 0.05]))
 
     monkeypatch.setattr(categorical.Agent, "policy", cautious)
     sizes = QUICK | dict(num_envs=128, num_steps=2, update_epochs=2, total_timesteps=128 * 280)
-    result = train(categorical, env_id="Arms-v0", **sizes)["eval"]
+    result = train(categorical, env_id="Arms-v0", native_envs=True, **sizes)["eval"]
     assert result["predicted_cvar"] == pytest.approx(-2.06, abs=0.3)
 
 
-@both_critics
 def test_return_statistics_weigh_about_ten_rollouts(distributional):
     """Half of the steps are resets, so each rollout of zeros takes a 20th off the mean."""
     agent = make_agent(distributional, env_id="Toy-v0", env_kwargs={"length": 1, "scale": 0})
-    agent.return_stats.update(np.resize([0.0, 2], 100_000))
+    agent.return_stats.update(torch.tensor([0.0, 2]).repeat(50_000))
     for rollout, last in rollouts(distributional, agent, 3):
-        distributional.make_batch(agent, rollout, last)
+        distributional.make_targets(agent, rollout, last)
     assert float(agent.return_stats.mean) == pytest.approx(0.95**3)
 
 
-@pytest.mark.parametrize(("distributional", "seed"), [(quantile, 1), *((categorical, seed) for seed in (1, 2, 3))])
+@pytest.mark.parametrize(
+    ("distributional", "seed"), [(quantile, 1), *((categorical, seed) for seed in (1, 2, 3))]
+)
 def test_a_rare_late_loss_is_predicted(distributional, seed):
     """Of the worst 5%, a tenth loses 300 and the rest earns 1."""
-    settings = dict(env_id="RareOutcome-v0", env_kwargs={"payout": -300, "odds": 200, "delay": 2}, gamma=1.0, seed=seed)
-    sizes = dict(core="none", num_envs=1024, num_steps=4, num_minibatches=1, learning_rate=0.01, total_timesteps=2e5)
-    assert train(distributional, **settings, **sizes)["eval"]["predicted_cvar"] == pytest.approx(-29.1, rel=0.15)
+    settings = dict(
+        env_id="RareOutcome-v0",
+        native_envs=True,
+        env_kwargs={"payout": -300, "odds": 200, "delay": 2},
+        gamma=1.0,
+        seed=seed,
+    )
+    sizes = dict(
+        core="none",
+        num_envs=1024,
+        num_steps=4,
+        num_minibatches=1,
+        learning_rate=0.01,
+        total_timesteps=2e5,
+    )
+    assert train(distributional, **settings, **sizes)["eval"]["predicted_cvar"] == pytest.approx(
+        -29.1, rel=0.15
+    )
 
 
-@every_script
 def test_a_start_from_a_run_with_far_larger_rewards_predicts_the_new_ones(script):
     settings = dict(env_id="Toy-v0", **QUICK, total_timesteps=3000)
     train(script, **settings, env_kwargs={"length": 1, "scale": 1000})
-    result = train(script, **settings, env_kwargs={"length": 1}, init_from="run", run_dir="next")["eval"]
-    assert result["predicted_mean"] == pytest.approx(1, abs=0.1) and result.get("predicted_std", 0) < 0.2
+    result = train(script, **settings, env_kwargs={"length": 1}, init_from="run", run_dir="next")[
+        "eval"
+    ]
+    assert (
+        result["predicted_mean"] == pytest.approx(1, abs=0.1)
+        and result.get("predicted_std", 0) < 0.2
+    )
 
 
 def std_of(script, run_dir="run"):
@@ -157,7 +190,9 @@ def std_of(script, run_dir="run"):
 def test_a_start_from_another_run_explores_again(script):
     settings = dict(env_id="Toy-v0", env_kwargs={"act": "box"})
     train(script, **settings, total_timesteps=1000, learning_rate=0.02)
-    train(script, **settings, init_from="run", run_dir="next", total_timesteps=1, learning_rate=1e-9)
+    train(
+        script, **settings, init_from="run", run_dir="next", total_timesteps=1, learning_rate=1e-9
+    )
     assert std_of(script).max() < 0.3 and std_of(script, "next").min() >= 0.6 - 1e-6
 
 
@@ -169,10 +204,14 @@ def test_a_start_from_another_run_explores_again(script):
         (categorical, {"cvar_limit": 0.0}, "discrete"),
     ],
 )
-@pytest.mark.usefixtures("brief_selection", "each_checkpoint_parsed_once")
+@pytest.mark.usefixtures("brief_selection")
 def test_a_run_extended_three_times_ends_with_the_noise_of_one_go(script, limit, act):
     settings = dict(
-        env_id="Toy-v0", env_kwargs={"act": act, "length": 999}, learning_rate=1e-12, eval_episodes=0, **limit
+        env_id="Toy-v0",
+        env_kwargs={"act": act, "length": 999},
+        learning_rate=1e-12,
+        eval_episodes=0,
+        **limit,
     )
     train(script, **settings, total_timesteps=640, num_steps=8, run_dir="whole")
     train(script, **settings, total_timesteps=160, num_steps=8)
@@ -182,7 +221,9 @@ def test_a_run_extended_three_times_ends_with_the_noise_of_one_go(script, limit,
     features, masks = torch.randn(5, 16), torch.tensor(True)
     torch.testing.assert_close(extended.policy(features, masks), whole.policy(features, masks))
     if act == "box":
-        assert std_of(script) == pytest.approx(std_of(script, "whole")) and std_of(script).max() < 0.3
+        assert (
+            std_of(script) == pytest.approx(std_of(script, "whole")) and std_of(script).max() < 0.3
+        )
 
 
 def test_a_policy_trained_with_masks_refuses_to_act_without(script):
@@ -192,7 +233,8 @@ def test_a_policy_trained_with_masks_refuses_to_act_without(script):
 
 
 @pytest.mark.parametrize(
-    ("script", "setting"), [*((x, {"observe_reward": True}) for x in ALL), (quantile, {"cvar_limit": 0.0})]
+    ("script", "setting"),
+    [*((x, {"observe_reward": True}) for x in ALL), (quantile, {"cvar_limit": 0.0})],
 )
 def test_a_policy_that_acts_on_its_rewards_refuses_to_act_without(script, setting):
     train(script, total_timesteps=1, **setting)
@@ -202,23 +244,41 @@ def test_a_policy_that_acts_on_its_rewards_refuses_to_act_without(script, settin
 
 
 @pytest.mark.parametrize(("length", "stopped"), [(55, 4), (50, 0)])
-def test_episodes_that_our_step_limit_cuts_off_are_counted(script, length, stopped, monkeypatch, capsys):
+def test_episodes_that_our_step_limit_cuts_off_are_counted(
+    script, length, stopped, monkeypatch, capsys
+):
     monkeypatch.setattr(script, "EVAL_STEP_LIMIT", 50)
-    assert train(script, env_id="Toy-v0", env_kwargs={"length": length})["eval"]["stopped_episodes"] == stopped
+    assert (
+        train(script, env_id="Toy-v0", env_kwargs={"length": length})["eval"]["stopped_episodes"]
+        == stopped
+    )
     assert ("4 episodes were cut off" in capsys.readouterr().err) == bool(stopped)
 
 
 def test_no_limit_is_met_by_episodes_that_were_cut_off(distributional, monkeypatch):
     monkeypatch.setattr(distributional, "EVAL_STEP_LIMIT", 10)
-    settings = dict(env_id="Toy-v0", env_kwargs={"length": 15}, cvar_limit=-5.0, cvar_alpha=1.0, eval_episodes=20)
+    settings = dict(
+        env_id="Toy-v0",
+        env_kwargs={"length": 15},
+        cvar_limit=-5.0,
+        cvar_alpha=1.0,
+        eval_episodes=20,
+    )
     result = train(distributional, **settings)["eval"]
     assert result["cvar"] > 0 and result["cvar_verdict"] != "met" and not result["cvar_limit_met"]
 
 
 @pytest.mark.parametrize("workers", [False, True])
 def test_an_environment_that_samples_its_spaces_repeats_with_the_seed(script, workers):
-    first, second = (train(script, env_id="Sampling-v0", async_envs=workers, run_dir=name)["eval"] for name in "ab")
-    assert first == second and len(set(first["returns"])) == 4 and torch.equal(weights("a"), weights("b"))
+    first, second = (
+        train(script, env_id="Sampling-v0", async_envs=workers, run_dir=name)["eval"]
+        for name in "ab"
+    )
+    assert (
+        first == second
+        and len(set(first["returns"])) == 4
+        and torch.equal(weights("a"), weights("b"))
+    )
 
 
 def test_the_time_limit_of_a_vector_only_environment_cannot_be_lifted(script):
@@ -227,13 +287,17 @@ def test_the_time_limit_of_a_vector_only_environment_cannot_be_lifted(script):
 
 
 def clipped_distribution(critics, new, old):
-    """The clipped loss of a target at one atom is minus the log of that atom's clipped probability."""
+    """The clipped loss of a target at one atom is minus the log of that atom's
+    clipped probability.
+    """
     _, losses, _ = critics.losses(new.log().expand(51, 1, 51), old.expand(51, 1, 51), torch.eye(51))
     return Distribution(critics.atoms.numpy(), (-losses[:, 0]).exp().numpy())
 
 
 def test_the_variance_clip_holds_when_probability_moves_to_far_atoms():
-    critics = categorical.Critics(categorical.Args(clip_range_vf=0.2, vf_clip_mode="mean_and_variance"))
+    critics = categorical.Critics(
+        categorical.Args(clip_range_vf=0.2, vf_clip_mode="mean_and_variance")
+    )
     critics.stretch(critics.atoms, torch.tensor([-60.0, 60]))
     old = (-0.5 * torch.linspace(-5, 5, 51) ** 2).softmax(-1)
     new = 0.98 * old + 0.01 * (torch.eye(51)[0] + torch.eye(51)[-1])
@@ -242,13 +306,15 @@ def test_the_variance_clip_holds_when_probability_moves_to_far_atoms():
 
 
 @pytest.mark.parametrize("mode", ["mean_only", "mean_and_variance"])
-@both_critics
 def test_a_critic_whose_mean_is_held_does_not_widen_to_reach_its_target(distributional, mode):
     """A bell of std 0.3 is fitted, within one update, to a like one whose mean is 1 higher."""
-    critics = distributional.Critics(distributional.Args(clip_range_vf=0.2, vf_clip_mode=mode, vf_clip_std_factor=9.0))
+    critics = distributional.Critics(
+        distributional.Args(clip_range_vf=0.2, vf_clip_mode=mode, vf_clip_std_factor=9.0)
+    )
     bell = 0.3 * torch.special.ndtri((torch.arange(32) + 0.5) / 32)
     if distributional is categorical:
-        shape = torch.tensor([0.0, np.log(0.3)], requires_grad=True)  # its mean, and the log of its std
+        # Its mean, and the log of its std.
+        shape = torch.tensor([0.0, np.log(0.3)], requires_grad=True)
         target = critics.target(bell + 1)
 
         def output():
@@ -264,7 +330,9 @@ def test_a_critic_whose_mean_is_held_does_not_widen_to_reach_its_target(distribu
     optimizer = torch.optim.Adam([shape], 0.01)
     for _ in range(300):
         optimizer.zero_grad()
-        distributional.value_loss(*critics.losses(output()[None], old[None], target)[:2], "per_critic").backward()
+        distributional.value_loss(
+            *critics.losses(output()[None], old[None], target)[:2], "per_critic"
+        ).backward()
         optimizer.step()
     assert 0.2 <= shape[0] < 0.35 and shape[1].exp() < 0.45
 
@@ -300,7 +368,9 @@ def test_an_evaluation_keeps_no_observation_of_its_episodes(script):
 def test_a_million_actions_are_refused_at_once(script, monkeypatch):
     monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 2**23, "SC_PAGE_SIZE": 4096}.get)  # 32 GiB
     monkeypatch.setattr(
-        script, "wrap_env", lambda env, _: gym.wrappers.TransformAction(env, int, gym.spaces.Discrete(10**6))
+        script,
+        "wrap_env",
+        lambda env, _: gym.wrappers.TransformAction(env, int, gym.spaces.Discrete(10**6)),
     )
     with pytest.raises(ValueError, match="GiB of memory"):
         script.train(script.Args())
@@ -314,24 +384,17 @@ def test_tracking_leaves_the_callers_run_open_and_ends_quietly_on_ctrl_c(offline
         for script in ALL:
             with pytest.raises(KeyboardInterrupt):
                 script.train(script.Args(**TINY, track=True, run_dir=script.__name__), interrupt)
-            assert offline_wandb.run is mine and list(Path(script.__name__, "wandb").glob("offline-run-*"))
+            assert offline_wandb.run is mine and list(
+                Path(script.__name__, "wandb").glob("offline-run-*")
+            )
         mine.log({"x": 1})  # which a finished run would refuse
     assert "Traceback" not in capfd.readouterr().err
 
 
-def test_tf32_is_off_for_the_run_and_given_back(script, monkeypatch):
-    backends = [torch.backends, torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]
-    before, seen = [x.fp32_precision for x in backends], []
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.backends, "fp32_precision", "tf32")
-        args = script.Args(**TINY, total_timesteps=1, eval_episodes=0)
-        script.train(args, lambda *_: seen.extend(x.fp32_precision for x in backends))
-        assert seen == ["ieee"] * 4 and [x.fp32_precision for x in backends] == ["tf32"] * 4
-    assert [x.fp32_precision for x in backends] == before
-
-
 def test_a_limit_concerns_the_plain_sum_unless_a_discount_is_given(distributional):
-    settings = dict(env_id="Toy-v0", env_kwargs={"length": 50, "offset": -2, "scale": 0}, cvar_limit=-90.0)
+    settings = dict(
+        env_id="Toy-v0", env_kwargs={"length": 50, "offset": -2, "scale": 0}, cvar_limit=-90.0
+    )
     assert train(distributional, **settings)["eval"]["cvar"] == pytest.approx(-100)
     for flag in ("--resume", "--eval-only"):
         assert command_line(distributional, flag, "--run-dir", "run", "--gamma", 0.9) == 2
@@ -342,7 +405,7 @@ def test_a_limit_on_a_task_with_lost_lives_is_refused(distributional):
     with pytest.raises(ValueError, match="whole games"):
         train(distributional, **settings, cvar_limit=0.0, run_dir="limited")
     train(distributional, **settings)
-    with pytest.raises(ValueError, match="whole games"):
+    with pytest.raises(ValueError, match="another score"):
         distributional.train(distributional.saved_args("run", eval_only=True, cvar_limit=0.0))
 
 

@@ -20,7 +20,10 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 MORE_RUNS = [
     *((script, dict(env_id="Pendulum-v1")) for script in ALL),
     (quantile, dict(env_id="Toy-v0", async_envs=True, eval_every=40)),
-    (categorical, dict(env_id="Venture-v0", cvar_frontier=True, cvar_alpha=0.5, total_timesteps=300)),
+    (
+        categorical,
+        dict(env_id="Venture-v0", cvar_frontier=True, cvar_alpha=0.5, total_timesteps=300),
+    ),
     (modes, dict(env_id="Toy-v0", gradient_checkpointing=True)),
     (modes, dict(env_id="Corner-v0", core="ssm", recurrent_mode="cached")),
 ]
@@ -38,7 +41,10 @@ def test_a_core_gives_the_cpus_outputs_and_gradients(make, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     core = make(8, 16)
     perturb(core, 0.2)
-    x, state = torch.randn(23, 3, 8, requires_grad=True), torch.randn(3, core.state_size, requires_grad=True)
+    x, state = (
+        torch.randn(23, 3, 8, requires_grad=True),
+        torch.randn(3, core.state_size, requires_grad=True),
+    )
     reset = (torch.rand(23, 3) < 0.15).float()
     reset[-1, 0] = 1
     results = []
@@ -61,7 +67,9 @@ def test_a_seed_repeats_a_run(script):
 @pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda"), ("cuda", "cuda")])
 def test_a_run_resumes_on_either_device(script, first, second, capsys):
     steps = train(script, device=first)["global_step"]
-    summary = script.train(script.saved_args("run", resume=True, total_timesteps=300, device=second))
+    summary = script.train(
+        script.saved_args("run", resume=True, total_timesteps=300, device=second)
+    )
     assert summary["global_step"] > steps and summary["skipped_minibatches"] == 0
     assert "afresh" not in capsys.readouterr().err
 

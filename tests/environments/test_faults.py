@@ -1,4 +1,6 @@
-"""An environment that breaks its contract ends the run quickly, with the cause, a checkpoint and no process left."""
+"""An environment that breaks its contract ends the run quickly, with the cause, a checkpoint and no
+process left.
+"""
 
 import json
 import multiprocessing
@@ -21,22 +23,34 @@ from support import (
     train,
 )
 
-from distppo_tools import video
+from distppo_tools.training import video
 
 CASES = [(fault, workers) for fault in FAULTS if fault != "block" for workers in (False, True)]
 CASES.remove(("exit", False))
 
 
 def run(script, workers, **kwargs):
-    flags = ["--env-id", "faulty_envs:Faulty-v0", "--env-kwargs", json.dumps(kwargs), "--num-envs", 2]
-    return command_line(script, *tiny_flags(), *flags, "--total-timesteps", 999, *["--async-envs"] * workers)
+    flags = [
+        "--env-id",
+        "faulty_envs:Faulty-v0",
+        "--env-kwargs",
+        json.dumps(kwargs),
+        "--num-envs",
+        2,
+    ]
+    return command_line(
+        script, *tiny_flags(), *flags, "--total-timesteps", 999, *["--async-envs"] * workers
+    )
 
 
 @pytest.mark.parametrize(("fault", "workers"), CASES)
 def test_one_fault_at_a_random_step(script, fault, workers, capfd):
-    at = int(np.random.default_rng([CASES.index((fault, workers)), ALL.index(script)]).integers(1, 60))
-    if (fault, workers) == ("unpicklable", False):
-        with pytest.raises(Odd):
+    at = int(
+        np.random.default_rng([CASES.index((fault, workers)), ALL.index(script)]).integers(1, 60)
+    )
+    # With the traceback of whoever noticed.
+    if fault not in ("none", "nan", "huge") and not workers:
+        with pytest.raises((Odd, ValueError, TypeError), match=FAULTS[fault][1]):
             run(script, workers, fault=fault, at=at)
     else:
         assert run(script, workers, fault=fault, at=at) == 1
@@ -52,7 +66,9 @@ def test_a_fault_in_a_workers_first_reset(script, capfd):
 
 def test_workers_draw_distinct_and_repeatable_global_numbers(script):
     def rewards():
-        agent = make_agent(script, env_id="faulty_envs:Faulty-v0", async_envs=True, num_envs=2, num_steps=3)
+        agent = make_agent(
+            script, env_id="faulty_envs:Faulty-v0", async_envs=True, num_envs=2, num_steps=3
+        )
         with script.isolated(agent.args):
             return play(script, agent).rewards
 
@@ -88,14 +104,16 @@ def test_observations_of_any_scale_look_the_same_and_a_constant_looks_like_zero(
         scale * np.array([[1, 9.81], [3, 9.81]] * 49),
     )
     for _ in range(7):
-        part.stats.update(rows)
+        part.stats.update(torch.tensor(rows))
     assert part(torch.tensor(rows[:2])).ravel().tolist() == pytest.approx([-1, 0, 1, 0], abs=0.01)
 
 
 def test_a_loaded_policy_rounds_observations_to_their_space_as_training_does(script, monkeypatch):
     constant = np.full(3, 9.81)
     monkeypatch.setattr(
-        script, "wrap_env", lambda env, _: gym.wrappers.TransformObservation(env, lambda _: constant, None)
+        script,
+        "wrap_env",
+        lambda env, _: gym.wrappers.TransformObservation(env, lambda _: constant, None),
     )
     result, policy = train(script, env_id="Toy-v0")["eval"], script.load_policy("run")
     policy.act(constant)
@@ -106,15 +124,25 @@ def test_a_loaded_policy_rounds_observations_to_their_space_as_training_does(scr
 
 def test_unbounded_integer_actions_are_moderate(script):
     actions = script.BoxActions(gym.spaces.Box(-np.inf, np.inf, (1,), np.int64))
-    assert 1 < np.abs(actions.for_envs(actions.sample(torch.zeros(999, 1), greedy=False).numpy())).max() < 6
+    assert (
+        1
+        < np.abs(actions.for_envs(actions.sample(torch.zeros(999, 1), greedy=False).numpy())).max()
+        < 6
+    )
 
 
 def test_a_video_has_a_bounded_length(monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setattr(video, "VIDEO_STEPS", 3)
     frames, render = [], gym.wrappers.OrderEnforcing.render
-    monkeypatch.setattr(gym.wrappers.OrderEnforcing, "render", lambda env: frames.append(1) or render(env))
+    monkeypatch.setattr(
+        gym.wrappers.OrderEnforcing, "render", lambda env: frames.append(1) or render(env)
+    )
     train(
-        quantile, env_id="MountainCar-v0", env_kwargs={"max_episode_steps": None}, capture_video=True, eval_episodes=0
+        quantile,
+        env_id="MountainCar-v0",
+        env_kwargs={"max_episode_steps": None},
+        capture_video=True,
+        eval_episodes=0,
     )
     assert len(frames) == 1 + 1 + 3 and logged("charts/SPS")  # the check, the reset, the steps

@@ -2,10 +2,7 @@
 
 import pytest
 import torch
-from support import (
-    modes,
-    perturb,
-)
+from support import modes, perturb
 
 every_core = pytest.mark.parametrize("make", modes.CORES.values(), ids=modes.CORES)
 
@@ -20,7 +17,10 @@ def step_loop(step, x, state, reset):
 
 
 def random_inputs(core, steps=23):
-    x, state = torch.randn(steps, 3, 8, requires_grad=True), torch.randn(3, core.state_size, requires_grad=True)
+    x, state = (
+        torch.randn(steps, 3, 8, requires_grad=True),
+        torch.randn(3, core.state_size, requires_grad=True),
+    )
     return x, state, (torch.rand(steps, 3) < 0.15).float()
 
 
@@ -42,7 +42,9 @@ def test_a_sequence_equals_a_step_loop_with_resets(make):
     perturb(core, 0.2)
     x, state, reset = random_inputs(core)
     leaves = [x, state, *core.parameters()]
-    assert_same_outputs_and_gradients(core(x, state, reset), step_loop(core.step, x, state, reset), leaves)
+    assert_same_outputs_and_gradients(
+        core(x, state, reset), step_loop(core.step, x, state, reset), leaves
+    )
 
 
 def test_the_lstm_step_is_the_textbook_one(script):
@@ -70,7 +72,9 @@ def test_checkpointed_gradients_equal_plain_ones(make):
     core = make(8, 16)
     x, state, reset = random_inputs(core)
     leaves = [x, state, *core.parameters()]
-    assert_same_outputs_and_gradients(modes.run_checkpointed(core, x, state, reset), core(x, state, reset), leaves)
+    assert_same_outputs_and_gradients(
+        modes.run_checkpointed(core, x, state, reset), core(x, state, reset), leaves
+    )
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 7, 5000])
@@ -80,14 +84,18 @@ def test_the_scan_equals_a_loop(steps):
     h, expected = state.double(), []
     for a_t, b_t in zip(a.double(), b.double(), strict=True):
         expected.append(h := a_t * h + b_t)
-    torch.testing.assert_close(modes.linear_scan(a, b, state), torch.stack(expected).float(), atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(
+        modes.linear_scan(a, b, state), torch.stack(expected).float(), atol=2e-5, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 @pytest.mark.parametrize("length", [1, 2, 3, 6, 7])
 def test_the_scans_gradient_is_that_of_finite_differences(length, dtype):
     torch.manual_seed(length)
-    a, state = (torch.randn(shape, dtype=dtype, requires_grad=True) for shape in [(length, 1, 3), (2, 3)])
+    a, state = (
+        torch.randn(shape, dtype=dtype, requires_grad=True) for shape in [(length, 1, 3), (2, 3)]
+    )
     b = torch.randn(length, 2, 3, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(modes.linear_scan, (a, b, state))
 
@@ -101,17 +109,23 @@ def test_attention_equals_its_steps_across_chunks_and_stays_bounded_in_a_long_ep
         earlier = core(x[:2000].abs(), state, reset[:2000])[1]
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-3)
     assert found[1][:, -1].tolist() == [2299, 3000]
-    assert found[1][1, :-1].norm() < 1.1 * earlier[1, :-1].norm()  # without forgetting, it would be 1.5 times
+    # Without forgetting, it would be 1.5 times.
+    assert found[1][1, :-1].norm() < 1.1 * earlier[1, :-1].norm()
 
 
 def test_the_clock_tells_128_steps_apart():
     core = modes.AttentionCore(8, 16)
-    clocks = core.project(torch.zeros(128, 8), 500 + torch.arange(128.0)[:, None])[1][:, : core.CLOCK]
+    clocks = core.project(torch.zeros(128, 8), 500 + torch.arange(128.0)[:, None])[1][
+        :, : core.CLOCK
+    ]
     torch.testing.assert_close(clocks @ clocks.T, torch.eye(128), atol=1e-3, rtol=0)
 
 
 def test_the_oscillators_tell_how_long_ago_something_came():
-    """Their answers to one input, 1 to 20 steps later, are nearly orthogonal. Decay alone would keep them parallel."""
+    """Their answers to one input, 1 to 20 steps later, are nearly orthogonal.
+
+    Decay alone would keep them parallel.
+    """
     core = modes.LRUCore(64, 64)
     core.write.weight.data.fill_(1)
     state, states = core.step(torch.ones(1, 64), torch.zeros(1, core.state_size))[1], []
@@ -125,7 +139,11 @@ def test_the_oscillators_tell_how_long_ago_something_came():
 def test_the_reset_is_exact_in_any_precision_and_for_any_weights(script, dtype):
     core = script.LSTMCore(8, 16)
     perturb(core, 3)
-    x, state, reset = 50 * torch.randn(3, 2, 8), torch.randn(2, 16), torch.tensor([[0.0, 0], [0, 0], [1, 0]])
+    x, state, reset = (
+        50 * torch.randn(3, 2, 8),
+        torch.randn(2, 16),
+        torch.tensor([[0.0, 0], [0, 0], [1, 0]]),
+    )
     with torch.backends.mkldnn.flags(enabled=False):
         _, state = core.to(dtype)(x.to(dtype), state.to(dtype), reset)
     assert state.isfinite().all() and state.any(-1).tolist() == [False, True]

@@ -2,10 +2,7 @@
 
 import pytest
 import torch
-from support import (
-    CLIP_MODES,
-    quantile,
-)
+from support import CLIP_MODES, quantile
 
 
 def naive_pinball(quantiles, particles):
@@ -15,18 +12,30 @@ def naive_pinball(quantiles, particles):
     return torch.where(errors < 0, (tau - 1) * errors, tau * errors).mean((-2, -1))
 
 
-@pytest.mark.parametrize(("batch", "count", "particles"), [(9, 1, 1), (9, 4, 7), (9, 32, 8), (5000, 4, 3)])
+@pytest.mark.parametrize(
+    ("batch", "count", "particles"), [(9, 1, 1), (9, 4, 7), (9, 32, 8), (5000, 4, 3)]
+)
 def test_pinball_equals_its_definition(batch, count, particles):
-    quantiles, samples = torch.randn(batch, 2, count, requires_grad=True), 3 + 2 * torch.randn(batch, particles)
-    fast, naive = quantile.pinball_loss(quantiles, samples), naive_pinball(quantiles, samples)
+    quantiles, samples = (
+        torch.randn(batch, 2, count, requires_grad=True),
+        3 + 2 * torch.randn(batch, particles),
+    )
+    fast, naive = (
+        quantile.pinball_loss(quantiles, samples).mean(-1),
+        naive_pinball(quantiles, samples),
+    )
     torch.testing.assert_close(fast, naive)
-    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), quantiles) for loss in (fast, naive)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss.sum(), quantiles) for loss in (fast, naive))
+    )
 
 
 def test_four_quantiles_of_a_uniform_distribution():
     quantiles, samples = torch.zeros(1, 1, 4, requires_grad=True), torch.linspace(0, 1, 1001)[None]
     for _ in range(200):
-        quantiles.data -= torch.autograd.grad(quantile.pinball_loss(quantiles, samples), quantiles)[0]
+        quantiles.data -= torch.autograd.grad(
+            quantile.pinball_loss(quantiles, samples).mean(), quantiles
+        )[0]
     assert quantiles.flatten().tolist() == pytest.approx([0.125, 0.375, 0.625, 0.875], abs=0.002)
 
 
@@ -35,12 +44,16 @@ def test_four_quantiles_of_a_uniform_distribution():
     [("per_quantile", [-1.5, 1.5]), ("mean_only", [-3.5, 4.5]), ("mean_and_variance", [-1.5, 2.5])],
 )
 def test_clipping_mean_2_std_4_around_mean_0_std_1(mode, expected):
-    clipped = quantile.clip_quantiles(torch.tensor([-2.0, 6]), torch.tensor([-1.0, 1]), 0.5, mode, 2.0)
+    clipped = quantile.clip_quantiles(
+        torch.tensor([-2.0, 6]), torch.tensor([-1.0, 1]), 0.5, mode, 2.0
+    )
     assert clipped.tolist() == expected
 
 
 def test_a_spike_may_widen_to_delta():
-    clipped = quantile.clip_quantiles(torch.tensor([-3.0, 3]), torch.zeros(2), 0.5, "mean_and_variance", 2.0)
+    clipped = quantile.clip_quantiles(
+        torch.tensor([-3.0, 3]), torch.zeros(2), 0.5, "mean_and_variance", 2.0
+    )
     assert clipped.tolist() == pytest.approx([-0.5, 0.5])
 
 
@@ -52,7 +65,9 @@ def test_every_clip_meets_its_bound(mode):
     if mode == "per_quantile":
         assert (clipped - old).abs().max() <= 0.2 + 1e-5
     if mode == "mean_and_variance":
-        assert (clipped.std(-1, correction=0) <= (2 * old.std(-1, correction=0)).clamp(min=0.2) + 1e-5).all()
+        assert (
+            clipped.std(-1, correction=0) <= (2 * old.std(-1, correction=0)).clamp(min=0.2) + 1e-5
+        ).all()
 
 
 @pytest.mark.parametrize("mode", CLIP_MODES)

@@ -3,13 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import (
-    CLIP_MODES,
-    categorical,
-    logged,
-    quantile,
-    train,
-)
+from support import CLIP_MODES, categorical, logged, quantile, train
 
 from distppo_tools.policy import Distribution
 
@@ -38,7 +32,9 @@ def fitted(script, returns, **settings):
 @pytest.mark.parametrize(("mode", "sign"), list(zip(CLIP_MODES, (1, -1, 1), strict=True)))
 def test_one_outcome_in_500_moves_the_mean_and_the_tail(distributional, mode, sign):
     """499 zeros and one -25: the mean is -0.05, and the worst 5% average -1."""
-    values, probs = fitted(distributional, [0.0] * 499 + [-25.0 * sign], clip_range_vf=0.2, vf_clip_mode=mode)
+    values, probs = fitted(
+        distributional, [0.0] * 499 + [-25.0 * sign], clip_range_vf=0.2, vf_clip_mode=mode
+    )
     predicted = Distribution(sign * values, probs)
     assert predicted.mean() == pytest.approx(-0.05, abs=0.003)
     assert predicted.cvar(0.05) == pytest.approx(-1, abs=0.03)
@@ -53,29 +49,49 @@ def test_popart_keeps_a_stretched_end_where_it_is_in_reward_units():
     critics = categorical.Critics(categorical.Args())
     critics.stretch(critics.atoms, torch.tensor([-30.0]))
     categorical.popart(critics, (1.0, 2.0), (5.0, 4.0))
-    assert (5 + 4 * critics.atoms[[0, 1, -1]]).tolist() == pytest.approx([1 - 2 * 30, 5 - 4 * 4.8, 5 + 4 * 5])
+    assert (5 + 4 * critics.atoms[[0, 1, -1]]).tolist() == pytest.approx(
+        [1 - 2 * 30, 5 - 4 * 4.8, 5 + 4 * 5]
+    )
 
 
-RARE = dict(env_id="RareOutcome-v0", core="none", num_envs=512, num_steps=2, num_minibatches=1, learning_rate=0.01)
+RARE = dict(
+    env_id="RareOutcome-v0",
+    native_envs=True,
+    core="none",
+    num_envs=512,
+    num_steps=2,
+    num_minibatches=1,
+    learning_rate=0.01,
+)
 
 
 def test_a_rare_loss_reaches_the_prediction_and_draws_no_warning(distributional, capsys):
-    """Mean -1.01 and std 20, so 30,000 episodes pin the mean to 0.12. Without the loss it would be +1."""
+    """Mean -1.01 and std 20, so 30,000 episodes pin the mean to 0.12.
+
+    Without the loss it would be +1.
+    """
     result = train(distributional, **RARE, total_timesteps=30_000, clip_range_vf=0.2)["eval"]
     assert result["predicted_mean"] == pytest.approx(-1.01, abs=0.6)
     assert "warning" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("script", "limit"), [(quantile, {"num_quantiles": 4}), (categorical, {"v_min": -2.0})])
+@pytest.mark.parametrize(
+    ("script", "limit"), [(quantile, {"num_quantiles": 4}), (categorical, {"v_min": -2.0})]
+)
 def test_a_critic_that_cannot_reach_the_loss_shows_in_the_mean_error(script, limit):
     train(script, **RARE, **limit, total_timesteps=25_000)
     assert np.mean(logged("train/mean_error")[-20:]) == pytest.approx(1.8, abs=0.7)
 
 
 def test_a_quiet_rollout_counts_for_less_than_one_with_a_disaster(script):
-    stds, real = script.RunningStats(), np.ones(2, bool)
-    assert script.normalize_advantages(np.array([-9.0, 9]), real, 1.0, stds).tolist() == [-1, 1]
-    assert script.normalize_advantages(np.array([-1.0, 1]), real, 1.0, stds).tolist() == [-0.2, 0.2]
+    stds, real = script.RunningStats(), torch.ones(2, dtype=bool)
+    assert script.normalize_advantages(torch.tensor([-9.0, 9]), real, 1.0, stds, 10).tolist() == [
+        -1,
+        1,
+    ]
+    assert script.normalize_advantages(
+        torch.tensor([-1.0, 1]), real, 1.0, stds, 10
+    ).tolist() == pytest.approx([-0.2, 0.2])
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -87,7 +103,9 @@ def test_quantile_and_cdf_agree_with_numpy(seed):
     assert predicted.quantile(level).tolist() == expected.tolist()
     assert predicted.quantile(1).tolist() == values.max(1).tolist()
     assert predicted.cdf(0.3) == pytest.approx((probs * (values <= 0.3)).sum(1))
-    assert (predicted.cdf(expected) >= level).all() and (predicted.cdf(expected - 1e-9) < level).all()
+    assert (predicted.cdf(expected) >= level).all() and (
+        predicted.cdf(expected - 1e-9) < level
+    ).all()
 
 
 @pytest.mark.parametrize("level", [0, -0.1, 1.01, 5, np.nan])
@@ -105,7 +123,9 @@ def test_an_outlier_does_not_carry_the_end_atoms_probability_along(std):
         layer.bias.data[0] = -0.45  # 2% of the probability, at -30
     before = 4 * (critics(features).softmax(-1) @ critics.atoms).mean().item()
     with torch.no_grad():
-        categorical.move_support(critics, (0.0, 4.0), (0.0, std), torch.tensor([-4000 / std]), features)
+        categorical.move_support(
+            critics, (0.0, 4.0), (0.0, std), torch.tensor([-4000 / std]), features
+        )
     after = std * (critics(features).softmax(-1) @ critics.atoms).mean().item()
     assert before == pytest.approx(-0.6, abs=0.1) and after == pytest.approx(before, abs=0.02)
 
@@ -118,7 +138,8 @@ def test_the_clip_holds_the_mean_when_probability_moves_to_a_far_atom(mode):
     new = 0.98 * old + 0.02 * torch.eye(51)[0]
     _, losses, _ = critics.losses(new.log().expand(51, 1, 51), old.expand(51, 1, 51), torch.eye(51))
     expected = -0.2
-    if mode == "mean_and_variance":  # which binds first: from 1 to 4, by probability that lies 500 away
+    # Which binds first: from 1 to 4, by probability that lies 500 away.
+    if mode == "mean_and_variance":
         expected = -500 * (4 - 1) / 500**2
     assert ((-losses[:, 0]).exp() - old) @ critics.atoms == pytest.approx(expected, abs=1e-3)
 
@@ -127,5 +148,5 @@ def test_the_categorical_popart_keeps_a_bell_exactly_as_its_logits_are_a_parabol
     critics = categorical.Critics(categorical.Args(twin_critics=False))
     layer = critics.heads[0][-1]
     categorical.popart(critics, (0.0, 1.0), (0.1, 1.0))  # half an atom
-    expected = -0.5 * (critics.atoms + 0.1) ** 2 / categorical.LOGIT_GAIN
+    expected = -0.5 * (critics.atoms + 0.1) ** 2 / critics.LOGIT_GAIN
     torch.testing.assert_close(layer.bias[2:-2], expected[2:-2], atol=1e-4, rtol=0)

@@ -6,7 +6,8 @@ import pytest
 import support  # noqa: F401
 from gymnasium.utils.env_checker import check_env
 
-# Each task's keyword arguments, its episode length, and a perfect player that looks only at the observations so far.
+# Each task's keyword arguments, its episode length, and a perfect player that looks only at the
+# observations so far.
 QUIZZES = {
     "DelayedCue-v0": ({"delay": 7}, 9, lambda seen: seen[0]),
 }
@@ -27,7 +28,9 @@ def play(env, policy, episodes):
     return np.array(rewards)
 
 
-@pytest.mark.parametrize("name", [*QUIZZES, "Endless-v0", "Noise-v0", "OneBet-v0", "Venture-v0", "HiddenLuck-v0"])
+@pytest.mark.parametrize(
+    "name", [*QUIZZES, "Endless-v0", "Noise-v0", "OneBet-v0", "Venture-v0", "HiddenLuck-v0"]
+)
 def test_gymnasium_accepts_the_environment(name):
     assert check_env(gym.make(name).unwrapped) is None
 
@@ -44,7 +47,9 @@ def test_memory_earns_1_and_guessing_0(name):
 def test_the_gambles_pay_at_their_odds():
     assert play(gym.make("Venture-v0"), lambda _: 0, 2).tolist() == [[1] * 6] * 2
     assert play(gym.make("Venture-v0"), lambda _: 1, 3000).mean() == pytest.approx(1.7, abs=0.1)
-    assert play(gym.make("HiddenLuck-v0"), lambda _: 1, 3000).mean(0) == pytest.approx([0.5, 1.125], abs=0.04)
+    assert play(gym.make("HiddenLuck-v0"), lambda _: 1, 3000).mean(0) == pytest.approx(
+        [0.5, 1.125], abs=0.04
+    )
 
 
 @pytest.mark.parametrize(("action", "means"), [(0, [0.5, 0.5]), (1, [0.5, 1.125])])
@@ -72,4 +77,6 @@ def test_a_day_of_a_long_task_pays_as_stated(name, action, state, mean, std):
     count, rules = 400_000, gym.make(name).unwrapped.rules
     rows = np.zeros(count), np.array([state]).repeat(count, 0), np.array([action]).repeat(count, 0)
     rewards = rules.move(*rows, np.random.default_rng(0))[1]
-    assert rewards.mean() == pytest.approx(mean, rel=0.05) and rewards.std() == pytest.approx(std, rel=0.1)
+    assert rewards.mean() == pytest.approx(mean, rel=0.05) and rewards.std() == pytest.approx(
+        std, rel=0.1
+    )

@@ -1,6 +1,7 @@
 """What the README and the docs say can be done: their commands, code, recipes, tables and links."""
 
 import dataclasses
+import functools
 import importlib
 import re
 import shlex
@@ -9,13 +10,9 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
+import tyro
 from matplotlib.figure import Figure
-from support import (
-    ALL,
-    ROOT,
-    command_line,
-    quantile,
-)
+from support import ALL, ROOT, command_line, quantile
 
 from benchmark import run
 from benchmark.report import __main__ as report
@@ -30,8 +27,17 @@ def blocks(text, language):
 
 
 def commands(page):
-    parts = (part for block in blocks(page.read_text(), "sh") for part in re.split(r"&&|\n", block.replace("\\\n", "")))
+    parts = (
+        part
+        for block in blocks(page.read_text(), "sh")
+        for part in re.split(r"&&|\n", block.replace("\\\n", ""))
+    )
     return [words[1:] for words in map(shlex.split, parts) if words[:1] == ["python"]]
+
+
+def accepting(main):
+    """A function with the flags of `main`, which does nothing."""
+    return functools.wraps(main)(lambda *args, **kwargs: None)
 
 
 def executed(block):
@@ -39,10 +45,15 @@ def executed(block):
     return names
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page)], ids=lambda page: page.name
+)
 @pytest.mark.usefixtures("brief_selection", "forked_jobs")
 def test_every_command_runs(page, monkeypatch):
-    """Scripts get one small rollout, and suites a dry run. The timing benchmarks need the peer, and only must exist."""
+    """Scripts get one small rollout, and suites a dry run.
+
+    The other benchmarks only parse their flags.
+    """
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setattr(gym.spec("Pendulum-v1"), "max_episode_steps", 15)
     if page.name == "risky-task.md":
@@ -52,7 +63,16 @@ def test_every_command_runs(page, monkeypatch):
         if first in SCRIPTS:
             flags = [flag.replace("50000", "60") for flag in flags]
             flags = [flag.replace('steps": 2000', 'steps": 9') for flag in flags]
-            small = ["--total-timesteps", 1, "--num-envs", 2, "--num-steps", 32, "--update-epochs", 1]
+            small = [
+                "--total-timesteps",
+                1,
+                "--num-envs",
+                2,
+                "--num-steps",
+                32,
+                "--update-epochs",
+                1,
+            ]
             small = [] if "--eval-only" in flags else [*small, "--eval-episodes", 1]
             assert command_line(SCRIPTS[first], *flags, *small) == 0
         elif flags[:2] == ["distppo_tools", "sweep"]:
@@ -60,14 +80,22 @@ def test_every_command_runs(page, monkeypatch):
             shutil.copy(quantile.SOURCE, ".")
             small = " --total-timesteps 1 --num-envs 2 --num-steps 32 --eval-episodes 1"
             flags = [flag + small if flag.startswith("python") else flag for flag in flags]
-            cheap = ["--dry-run"] if "--submitit" in flags else ["--num-seeds", 1, "--env-ids", "CartPole-v1"]
+            cheap = (
+                ["--dry-run"]
+                if "--submitit" in flags
+                else ["--num-seeds", 1, "--env-ids", "CartPole-v1"]
+            )
             assert command_line(tools, *flags[1:], *cheap) == 0
         elif flags[0] == "distppo_tools":
             assert command_line(tools, *flags[1:], *["--episodes", 2] * (flags[1] == "report")) == 0
         elif flags[0] == "benchmark.run":
             assert command_line(run, *flags[1:], "--dry-run") == 0
         else:
-            assert first == "-m" and importlib.util.find_spec(flags[0])
+            assert first == "-m"
+            module = importlib.import_module(
+                flags[0] + ".__main__" * (flags[0] == "benchmark.report")
+            )
+            tyro.cli(accepting(module.main), args=flags[1:])
     if page.name == "experiments.md":  # its examples use the runs of its commands
         tuning, exported = (executed(block) for block in blocks(page.read_text(), "python"))
         assert [trial.state.name for trial in tuning["study"].trials] == ["COMPLETE", "PRUNED"]
@@ -90,21 +118,28 @@ def test_the_report_rebuilds_every_table_and_plot(tmp_path, monkeypatch):
     copies = {page: tmp_path / page.relative_to(ROOT) for page in PAGES}
     for page, copy in copies.items():
         copy.write_text(report.BLOCK.sub(r"\1\4", page.read_text()))
-    monkeypatch.setattr(Figure, "savefig", lambda _, path, **__: path.touch())  # which would take most of the time
+    # Which would take most of the time.
+    monkeypatch.setattr(Figure, "savefig", lambda _, path, **__: path.touch())
     report.main(tmp_path)
     for page, copy in copies.items():
         assert copy.read_text() == page.read_text(), "run python -m benchmark.report"
-    drawn = {plot.name for plot in tmp_path.glob("docs/plots/*")} | {"comparison.png"}  # by the example of compare
+    # By the example of compare.
+    drawn = {plot.name for plot in tmp_path.glob("docs/plots/*")} | {"comparison.png"}
     assert drawn == {plot.name for plot in ROOT.glob("docs/plots/*")}
 
 
 def test_the_reference_names_exactly_the_flags_and_the_manual_all_the_tags():
     reference = (ROOT / "docs/reference.md").read_text()
     flags = {script.flag(field.name) for script in ALL for field in dataclasses.fields(script.Args)}
-    assert set(re.findall(r"`(--[\w-]+)`", reference.split("| group |")[1].split("\n\n")[0])) == flags
+    assert (
+        set(re.findall(r"`(--[\w-]+)`", reference.split("| group |")[1].split("\n\n")[0])) == flags
+    )
     manual = "".join(page.read_text() for page in PAGES)
     sources = "".join(Path(script.__file__).read_text() for script in ALL)
-    assert all(f"`{tag}`" in manual for tag in re.findall(r'"((?:charts|train|warn|error|returns)/\w+)"', sources))
+    assert all(
+        f"`{tag}`" in manual
+        for tag in re.findall(r'"((?:charts|train|warn|error|returns)/\w+)"', sources)
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -115,4 +150,6 @@ def test_links_lead_somewhere(page):
         assert (page.parent / path).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]

@@ -6,10 +6,12 @@ import pytest
 from benchmark.dynamic import Tree
 from benchmark.envs.exact import HiddenLuck, OneBet, Venture
 from benchmark.envs.risky import Betting, Coin, numbers
-from benchmark.optimum import best_mean
+from benchmark.linear import best_mean
 
 
-@pytest.mark.parametrize(("limit", "mean"), [(-9, 10.2), (-2, 9.547), (0, 8.458), (3, 7.157), (5, 6.386), (6, 6)])
+@pytest.mark.parametrize(
+    ("limit", "mean"), [(-9, 10.2), (-2, 9.547), (0, 8.458), (3, 7.157), (5, 6.386), (6, 6)]
+)
 def test_the_exact_optima_of_venture(limit, mean):
     assert best_mean(Venture(), 0.2, limit) == pytest.approx(mean, abs=1e-3)
 
@@ -31,7 +33,9 @@ def test_the_two_exact_solvers_agree():
 
     tree = Tree(Bets())
     for limit in (-9, -2, 0, 3, 5, 7):
-        assert tree.best_mean(0.2, limit) == pytest.approx(best_mean(Venture(), 0.2, limit), abs=1e-3)
+        assert tree.best_mean(0.2, limit) == pytest.approx(
+            best_mean(Venture(), 0.2, limit), abs=1e-3
+        )
 
 
 def test_the_bettors_best_mean_by_hand():

@@ -4,23 +4,22 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from support import (
-    command_line,
-    make_agent,
-    modes,
-    train,
-)
+from support import command_line, make_agent, modes, train
 
 from benchmark import edits, study, values
 from benchmark.report import ablations, effects
 
 
 def test_an_effect_is_a_paired_difference_in_shares_of_each_tasks_range(monkeypatch):
-    """A second critic adds a tenth of the range on the first seed and three tenths on the second."""
+    """A second critic adds a tenth of the range on the first seed and three
+    tenths on the second.
+    """
 
     def measured(suite, task, arm, measure):
         _, random, good = study.TASKS[task]
-        return len(task) * ("quantile" in arm) + (good - random) * np.array([0.1, 0.3]) * ("two" in arm)
+        return len(task) * ("quantile" in arm) + (good - random) * np.array([0.1, 0.3]) * (
+            "two" in arm
+        )
 
     monkeypatch.setattr(effects, "measured", measured)
     assert effects.effect("two", "one", "final") == pytest.approx([0.1, 0.3])
@@ -48,22 +47,36 @@ def test_exact_values_of_a_chain():
 
 
 def test_a_critic_that_says_1_is_off_by_nearly_1_under_a_random_policy():
-    train(modes, env_id="FrozenLake-v1", core="none", total_timesteps=1, eval_episodes=0, learning_rate=1e-9)
+    train(
+        modes,
+        env_id="FrozenLake-v1",
+        core="none",
+        total_timesteps=1,
+        eval_episodes=0,
+        learning_rate=1e-9,
+    )
     policy = modes.load_policy("run")
     policy.predict = lambda: 1.0
     assert list(values.value_errors(policy).values()) == pytest.approx([0.98, 0.98], abs=0.015)
 
 
 def test_the_huber_edit_is_the_quantile_huber_loss():
-    """Quantiles of 0 at the levels 1/4 and 3/4. A target of 0.5 costs 0.125 and one of -3 costs 2.5, half of each."""
+    """Quantiles of 0 at the levels 1/4 and 3/4.
+
+    A target of 0.5 costs 0.125 and one of -3 costs 2.5, half of each.
+    """
     script = edits.patched(*edits.EDITS["huber"])
-    assert script.critic_loss(torch.zeros(1, 2), None, torch.tensor([0.5, -3])) == pytest.approx((0.125 + 2.5) / 4)
+    assert script.critic_loss(
+        torch.zeros(1, 2), None, torch.tensor([0.5, -3]), 1.0
+    ) == pytest.approx((0.125 + 2.5) / 4)
 
 
 def test_the_slow_critics_learn_at_a_fifth_of_the_rate():
     script = edits.patched(*edits.EDITS["slow-critics"])
     others, critics = script.make_optimizer(agent := make_agent(script)).param_groups
-    assert others["lr"] == pytest.approx(5 * critics["lr"]) and set(critics["params"]) == {*agent.critics.parameters()}
+    assert others["lr"] == pytest.approx(5 * critics["lr"]) and set(critics["params"]) == {
+        *agent.critics.parameters()
+    }
     assert command_line(edits, "nope") == 2
 
 

@@ -5,19 +5,22 @@ from pathlib import Path
 
 import pytest
 import tyro
-from support import (
-    command_line,
-)
+from support import command_line
 
-from benchmark import results, run, suites
+from benchmark import run, storage, suites
 from benchmark.measure import load_script
 from benchmark.suites import SUITES, Job
 
-SMALL = "--env-id benchmark.envs:Endless-v0 --num-envs 2 --num-steps 6 --total-timesteps 20 --eval-episodes 2"
+SMALL = (
+    "--env-id benchmark.envs:Endless-v0 --num-envs 2 --num-steps 6 --total-timesteps 20 "
+    "--eval-episodes 2"
+)
 
 
 @pytest.mark.usefixtures("forked_jobs")
-def test_a_suite_survives_a_failed_run_and_skips_a_finished_one_until_its_script_changes(monkeypatch, capsys):
+def test_a_suite_survives_a_failed_run_and_skips_a_finished_one_until_its_script_changes(
+    monkeypatch, capsys
+):
     bad, good = Job("bad", "modes", "--gamma 2", 1), Job("good", "quantile", SMALL, 1)
     options = run.Options(suite="suite", results=Path("results"))
     assert run.run_suite([bad, good], options) == [bad]
@@ -33,9 +36,9 @@ def test_a_suite_survives_a_failed_run_and_skips_a_finished_one_until_its_script
 
 
 def test_the_hash_follows_the_code_and_not_its_wording():
-    plain = results.code_hash('def f():\n    """One."""\n    return 1')
-    assert plain == results.code_hash('def f():  # why\n\n    """Two."""\n    return (1)')
-    assert plain != results.code_hash('def f():\n    """One."""\n    return 2')
+    plain = storage.code_hash('def f():\n    """One."""\n    return 1')
+    assert plain == storage.code_hash('def f():  # why\n\n    """Two."""\n    return (1)')
+    assert plain != storage.code_hash('def f():\n    """One."""\n    return 2')
 
 
 @pytest.mark.parametrize("suite", SUITES)

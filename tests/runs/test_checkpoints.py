@@ -21,7 +21,9 @@ from support import (
 
 
 def test_resuming_continues_steps_learning_rate_and_curves(script):
-    settings = dict(env_id="Toy-v0", env_kwargs={"length": 999}, learning_rate=0.01, eval_episodes=0)
+    settings = dict(
+        env_id="Toy-v0", env_kwargs={"length": 999}, learning_rate=0.01, eval_episodes=0
+    )
     train(script, total_timesteps=128, **settings)
     assert command_line(script, "--resume", "--run-dir", "run", "--total-timesteps", 256) == 0
     assert [event.step for event in events().Scalars("train/policy_loss")] == [64, 128, 192, 256]
@@ -59,7 +61,9 @@ def test_a_change_of_network_is_refused(script, flags, capsys):
     assert folder_content() == before
 
 
-@pytest.mark.parametrize("fault", ["damaged", "newer format", "written by", "--my-flag", "no checkpoint"])
+@pytest.mark.parametrize(
+    "fault", ["damaged", "newer format", "written by", "--my-flag", "no checkpoint"]
+)
 def test_an_unreadable_checkpoint_exits_with_2_and_stays_untouched(script, fault, capsys):
     train(ALL[ALL.index(script) - 1] if fault == "written by" else script, total_timesteps=1)
     path = Path("run/checkpoint.pt")
@@ -92,7 +96,10 @@ def test_a_full_disk_keeps_the_previous_checkpoint(script, monkeypatch, capsys):
 
 def test_zeroed_bytes_are_noticed(script):
     train(script, total_timesteps=1)
-    path, weight = Path("run/checkpoint.pt"), checkpoint()["agent"]["actor.0.weight"].numpy().tobytes()
+    path, weight = (
+        Path("run/checkpoint.pt"),
+        checkpoint()["agent"]["actor.0.weight"].numpy().tobytes(),
+    )
     path.write_bytes(path.read_bytes().replace(weight, bytes(len(weight))))
     with pytest.raises(ValueError, match="damaged"):
         script.load_policy("run")
@@ -117,8 +124,17 @@ def test_a_resume_that_crashes_on_its_new_setting_leaves_the_checkpoint(script):
 
 
 def test_numpy_scalars_are_numbers_in_settings(script):
-    train(script, learning_rate=np.float64(0.01), seed=np.int64(3), twin_critics=np.True_, gamma=np.float32(0.5))
-    assert script.train(script.saved_args("run", resume=True, total_timesteps=300))["global_step"] >= 300
+    train(
+        script,
+        learning_rate=np.float64(0.01),
+        seed=np.int64(3),
+        twin_critics=np.True_,
+        gamma=np.float32(0.5),
+    )
+    assert (
+        script.train(script.saved_args("run", resume=True, total_timesteps=300))["global_step"]
+        >= 300
+    )
 
 
 def test_a_resume_says_what_it_does_and_leaves_no_stale_summary(script, capsys):
@@ -134,6 +150,9 @@ def test_a_resume_says_what_it_does_and_leaves_no_stale_summary(script, capsys):
 def test_new_keywords_are_laid_over_the_saved_ones_and_every_change_is_noted(script, capsys):
     train(script, env_id="Toy-v0", env_kwargs={"offset": 10, "scale": 0}, total_timesteps=1)
     capsys.readouterr()
-    assert command_line(script, "--eval-only", "--run-dir", "run", "--env-kwargs", '{"length": 2}') == 0
+    assert (
+        command_line(script, "--eval-only", "--run-dir", "run", "--env-kwargs", '{"length": 2}')
+        == 0
+    )
     out, err = capsys.readouterr()
     assert json.loads(out)["mean"] == 20 and "note: changing --env-kwargs" in err

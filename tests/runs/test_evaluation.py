@@ -25,24 +25,40 @@ from support import (
 
 TAGS = {
     "charts": "episodic_return episodic_length SPS learning_rate",
-    "train": "policy_loss entropy approx_kl clip_fraction explained_variance advantages_std_raw value_loss return_std "
-    "twin_critic_1_loss twin_critic_2_loss vf_clip_fraction grad_norm recurrent_grad_norm replay_error",
+    "train": """policy_loss entropy approx_kl clip_fraction explained_variance advantages_std_raw
+        value_loss return_std twin_critic_1_loss twin_critic_2_loss vf_clip_fraction grad_norm
+        recurrent_grad_norm replay_error""",
 }
 
 
 @pytest.mark.parametrize("script", ALL, ids=short_name)
 def test_the_run_folder_and_the_closing_lines(script, capsys):
-    summary = script.train(script.Args(**TINY, total_timesteps=150, eval_episodes=3, env_id="Endless-v0", gamma=0.5))
+    summary = script.train(
+        script.Args(**TINY, total_timesteps=150, eval_episodes=3, env_id="Endless-v0", gamma=0.5)
+    )
     (folder,) = Path("runs").iterdir()
     assert json.loads((folder / "summary.json").read_text(), parse_constant=pytest.fail) == summary
     assert summary["args"].keys() == asdict(script.Args()).keys()
     expected = dict(
-        returns=[5] * 3, discounted_returns=[1.9375] * 3, lengths=[5] * 3, mean=5, std=0, stopped_episodes=0
+        returns=[5] * 3,
+        discounted_returns=[1.9375] * 3,
+        lengths=[5] * 3,
+        mean=5,
+        std=0,
+        stopped_episodes=0,
     )
-    expected |= {} if script is modes else dict(cvar=pytest.approx(1.9375), cvar_stderr=0, cvar_limit_met=None)
-    assert {key: value for key, value in summary["eval"].items() if "predicted" not in key} == expected
+    expected |= (
+        {}
+        if script is modes
+        else dict(cvar=pytest.approx(1.9375), cvar_stderr=0, cvar_limit_met=None)
+    )
+    assert {
+        key: value for key, value in summary["eval"].items() if "predicted" not in key
+    } == expected
     tags = events(folder).Tags()
-    assert {f"{group}/{name}" for group, names in TAGS.items() for name in names.split()} <= set(tags["scalars"])
+    assert {f"{group}/{name}" for group, names in TAGS.items() for name in names.split()} <= set(
+        tags["scalars"]
+    )
     assert len(tags["histograms"]) == (0 if script is modes else 2)
     out, err = capsys.readouterr()
     assert all(text in out for text in ("Evaluation: return 5", f"tensorboard --logdir {folder}"))
@@ -54,7 +70,10 @@ def test_no_evaluation_episodes(script):
 
 
 def test_each_environment_plays_a_fixed_share_of_the_episodes(script):
-    assert sorted(train(script, env_id="Uneven-v0", eval_episodes=12)["eval"]["lengths"]) == [1] * 6 + [9] * 6
+    assert (
+        sorted(train(script, env_id="Uneven-v0", eval_episodes=12)["eval"]["lengths"])
+        == [1] * 6 + [9] * 6
+    )
 
 
 def test_evaluation_leaves_the_statistics_alone(script):
@@ -72,7 +91,17 @@ def test_eval_only_takes_other_environment_settings(script, capsys):
     train(script, env_id="Toy-v0")
     capsys.readouterr()
     assert (
-        command_line(script, "--eval-only", "--run-dir", "run", "--env-kwargs", '{"length": 2}', "--num-steps", 9) == 0
+        command_line(
+            script,
+            "--eval-only",
+            "--run-dir",
+            "run",
+            "--env-kwargs",
+            '{"length": 2}',
+            "--num-steps",
+            9,
+        )
+        == 0
     )
     out, err = capsys.readouterr()
     assert json.loads(out)["lengths"] == [2] * 4
@@ -83,12 +112,21 @@ def test_eval_only_takes_other_environment_settings(script, capsys):
 def test_a_loaded_policy_acts_and_predicts_as_in_training(script):
     settings = {} if script is modes else {"cvar_limit": 0.0}
     kwargs = {"observe": "nested", "act": "wide"}
-    summary = train(script, env_id="Toy-v0", env_kwargs=kwargs, num_envs=1, eval_greedy=True, **settings)
-    policy, env, returns, predictions = script.load_policy("run"), gym.make("Toy-v0", **kwargs), [], []
-    first = int(np.random.SeedSequence((1, 2)).generate_state(1)[0] >> 1)  # the seed of the evaluation
+    summary = train(
+        script, env_id="Toy-v0", env_kwargs=kwargs, num_envs=1, eval_greedy=True, **settings
+    )
+    policy, env, returns, predictions = (
+        script.load_policy("run"),
+        gym.make("Toy-v0", **kwargs),
+        [],
+        [],
+    )
+    # The seed of the evaluation.
+    first = int(np.random.SeedSequence((1, 2)).generate_state(1)[0] >> 1)
     for seed in (first, None, None, None):
         policy.reset()
-        observation, rewards = env.reset(seed=seed)[0], [123.0]  # a reward left over from the last episode is ignored
+        # A reward left over from the last episode is ignored.
+        observation, rewards = env.reset(seed=seed)[0], [123.0]
         for t in range(5):
             observation, reward, *_ = env.step(policy.act(observation, rewards[-1]))
             rewards.append(reward)
@@ -101,8 +139,8 @@ def test_a_loaded_policy_acts_and_predicts_as_in_training(script):
 
 def test_predictions_are_those_at_the_first_observation(script):
     rollout = play(script, make_agent(script, env_id="Toy-v0"))
-    found = script.finished_episodes(rollout, 1.0).first_features
-    assert np.array_equal(found, np.concatenate(rollout.features[[0, 6, 12]]))
+    found = script.finished_episodes(rollout).first_features
+    assert np.array_equal(found, np.concatenate(rollout.features[[0, 6, 12]].numpy()))
 
 
 @pytest.mark.parametrize("observation", [np.zeros(3), np.full(4, np.nan)])
@@ -145,7 +183,9 @@ def test_the_best_checkpoint_is_scored_on_episodes_that_did_not_pick_it(script):
 
 
 def test_predictions_are_pooled_over_starts(distributional):
-    settings = dict(core="none", num_envs=32, total_timesteps=5000, learning_rate=0.02, eval_episodes=200)
+    settings = dict(
+        core="none", num_envs=32, total_timesteps=5000, learning_rate=0.02, eval_episodes=200
+    )
     result = train(distributional, env_id="LuckyStart-v0", **settings)["eval"]
     assert (result["predicted_std"], result["predicted_cvar"]) == pytest.approx((5, 0), abs=1.2)
 
@@ -155,4 +195,6 @@ def test_a_terminal_gets_no_list_of_episodes(script, monkeypatch, capsys):
     capsys.readouterr()
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert command_line(script, "--eval-only", "--run-dir", "run") == 0
-    assert json.loads(capsys.readouterr().out) == {key: x for key, x in result.items() if not isinstance(x, list)}
+    assert json.loads(capsys.readouterr().out) == {
+        key: x for key, x in result.items() if not isinstance(x, list)
+    }

@@ -1,4 +1,6 @@
-"""The scripts as real processes: alone in a folder, signalled, stuck, killed and picked up again."""
+"""The scripts as real processes: alone in a folder, signalled, stuck, killed
+and picked up again.
+"""
 
 import json
 import multiprocessing
@@ -29,19 +31,40 @@ from support import (
     train,
 )
 
-ENDLESS = [*tiny_flags(), "--total-timesteps", "1e9", "--num-envs", "2", "--env-id", "faulty_envs:Faulty-v0"]
+ENDLESS = [
+    *tiny_flags(),
+    "--total-timesteps",
+    "1e9",
+    "--num-envs",
+    "2",
+    "--env-id",
+    "faulty_envs:Faulty-v0",
+]
 
 
 @pytest.mark.parametrize("script", ALL, ids=short_name)
-def test_a_copy_alone_in_a_folder_trains_and_names_the_tools_where_it_needs_them(script, monkeypatch, capsys):
+def test_a_copy_alone_in_a_folder_trains_and_names_the_tools_where_it_needs_them(
+    script, monkeypatch, capsys
+):
     copy = edited(script)
     monkeypatch.setitem(sys.modules, "distppo_tools", None)
     for name in [name for name in sys.modules if name.startswith(("distppo_tools.", "benchmark"))]:
         monkeypatch.setitem(sys.modules, name, None)
     assert command_line(copy, *tiny_flags(), "--clip-range-vf", 0.2, "--twin-critics") == 0
     assert len(json.loads(Path("run/summary.json").read_text())["eval"]["returns"]) == 4
-    needing = ["--resume", "--eval-only", "--init-from run", "--eval-every 9", "--capture-video", "--async-envs"]
-    for flags in [*needing, "--track", *["--cvar-limit 0", "--cvar-frontier"] * (script is not modes)]:
+    needing = [
+        "--resume",
+        "--eval-only",
+        "--init-from run",
+        "--eval-every 9",
+        "--capture-video",
+        "--async-envs",
+    ]
+    for flags in [
+        *needing,
+        "--track",
+        *["--cvar-limit 0", "--cvar-frontier"] * (script is not modes),
+    ]:
         capsys.readouterr()
         assert command_line(copy, *tiny_flags("other"), *flags.split()) == 2
         assert "pip install" in capsys.readouterr().err and not Path("other").exists()
@@ -52,7 +75,10 @@ def test_a_copy_in_its_own_process_evaluates_a_checkpoint_the_same(script):
     before = folder_content()
     shutil.copy(script.__file__, "renamed.py")
     command = [sys.executable, "renamed.py", "--eval-only", "--run-dir", "run"]
-    assert json.loads(subprocess.run(command, capture_output=True, check=True, env=CHILD_ENV).stdout) == expected
+    assert (
+        json.loads(subprocess.run(command, capture_output=True, check=True, env=CHILD_ENV).stdout)
+        == expected
+    )
     assert folder_content() == before
 
 
@@ -106,15 +132,19 @@ def status(process):
 def test_a_signalled_run_can_be_resumed(script, number):
     with started(script, "--async-envs") as process:
         wait_for(is_training)
-        (os.kill if number == signal.SIGKILL else os.killpg)(process.pid, number)  # a group, as Ctrl-C and Slurm do
+        # A group, as Ctrl-C and Slurm do.
+        (os.kill if number == signal.SIGKILL else os.killpg)(process.pid, number)
         assert status(process) == (-number if number == signal.SIGKILL else 128 + number)
     step, stderr = checkpoint()["counters"]["global_step"], Path("stderr").read_text()
     if number != signal.SIGKILL:
         assert "Traceback" not in stderr
-        assert 0 <= step - events().Scalars("charts/SPS")[-1].step <= 32  # the signal may come just before a log
+        # The signal may come just before a log.
+        assert 0 <= step - events().Scalars("charts/SPS")[-1].step <= 32
     for path in Path().glob("run/events*"):  # TensorBoard orders files by the second in their names
         path.rename(path.with_name("events.out.tfevents.0"))
-    assert command_line(script, "--resume", "--run-dir", "run", "--total-timesteps", step + 100) == 0
+    assert (
+        command_line(script, "--resume", "--run-dir", "run", "--total-timesteps", step + 100) == 0
+    )
     steps = [event.step for event in events().Scalars("charts/SPS")]
     assert steps == sorted(set(steps)) and steps[-1] >= step + 100
 
@@ -154,7 +184,9 @@ def test_under_spawn_a_signal_ends_a_stuck_worker():
 
 @pytest.mark.parametrize(("fault", "words"), [("exit", "has died"), ("reset", "my own words")])
 def test_under_spawn_a_workers_fault_ends_the_run(fault, words):
-    with started(quantile, "--async-envs", "--num-envs", "1", start_method="spawn", fault=fault, at=20) as process:
+    with started(
+        quantile, "--async-envs", "--num-envs", "1", start_method="spawn", fault=fault, at=20
+    ) as process:
         assert status(process) == 1
     assert words in Path("stderr").read_text()
 
@@ -176,8 +208,12 @@ def test_a_forked_worker_may_use_torch_under_several_threads():
 def test_a_folder_serves_one_run_at_a_time(script, capsys):
     with started(script):
         wait_for(is_training)
-        assert [command_line(script, *flags) for flags in (ENDLESS, ["--resume", "--run-dir", "run"])] == [2, 2]
-        assert re.search("not an empty folder.*another run is using run", capsys.readouterr().err, re.DOTALL)
+        assert [
+            command_line(script, *flags) for flags in (ENDLESS, ["--resume", "--run-dir", "run"])
+        ] == [2, 2]
+        assert re.search(
+            "not an empty folder.*another run is using run", capsys.readouterr().err, re.DOTALL
+        )
 
 
 def test_a_closed_stderr_does_not_stop_the_run():

@@ -1,4 +1,7 @@
-"""sweep ends with every run done once. A stand-in with a script's contract spares most tests the import of torch."""
+"""sweep ends with every run done once.
+
+A stand-in with a script's contract spares most tests the import of torch.
+"""
 
 import json
 import os
@@ -20,17 +23,17 @@ from support import (
 )
 
 from distppo_tools import __main__ as tools
-from distppo_tools.jobs import Job
+from distppo_tools.experiments.jobs import Job
 
 STAND_IN = """
 import pathlib, sys, time
-from filelock import FileLock, Timeout
+from filelock import SoftFileLease, Timeout
 flags = dict(zip(sys.argv, sys.argv[1:]))
 folder = pathlib.Path(flags["--run-dir"])
 if flags.get("--env-id") == "Broken":
     sys.exit("my own words")
 try:
-    with FileLock(folder / ".lock", timeout=0):
+    with SoftFileLease(folder / ".running", lease_duration=10, timeout=0):
         assert ("--resume" in sys.argv) == (folder / "checkpoint.pt").exists()
         (folder / "checkpoint.pt").touch()
         while pathlib.Path("hold").exists():
@@ -40,18 +43,32 @@ try:
 except Timeout:
     sys.exit(2)
 """
-GRID = ["sweep", "--commands", "python a.py", "python a.py --name 'x y'", "--env-ids", "A", "m:B/C", "--num-seeds", "1"]
+GRID = [
+    "sweep",
+    "--commands",
+    "python a.py",
+    "python a.py --name 'x y'",
+    "--env-ids",
+    "A",
+    "m:B/C",
+    "--num-seeds",
+    "1",
+]
 
 
 @pytest.fixture(autouse=True)
 def stand_in(seeded_in_an_empty_folder, monkeypatch):
     Path("a.py").write_text(STAND_IN)
     monkeypatch.setenv("PYTHONPATH", CHILD_ENV["PYTHONPATH"])
-    monkeypatch.setattr("distppo_tools.jobs.POLL_SECONDS", 0.05)
+    monkeypatch.setattr("distppo_tools.experiments.jobs.POLL_SECONDS", 0.05)
 
 
 def summaries():
-    return sorted(line for path in Path().glob("runs/sweep/*/summary.json") for line in path.read_text().splitlines())
+    return sorted(
+        line
+        for path in Path().glob("runs/sweep/*/summary.json")
+        for line in path.read_text().splitlines()
+    )
 
 
 def wait_for(condition):
@@ -63,10 +80,23 @@ def wait_for(condition):
 
 @pytest.mark.parametrize("flags", [[], ["--submitit", "local"]])
 def test_a_sweep_goes_on_past_a_failure_and_skips_what_is_done(flags, capsys):
-    grid = ["sweep", "--commands", "python a.py --name 'x y'", "--env-ids", "Broken", "A", "--num-seeds", 2, *flags]
+    grid = [
+        "sweep",
+        "--commands",
+        "python a.py --name 'x y'",
+        "--env-ids",
+        "Broken",
+        "A",
+        "--num-seeds",
+        2,
+        *flags,
+    ]
     assert "2 of the runs failed" in command_line(tools, *grid)
     out = capsys.readouterr().out
-    assert "failed: python a.py --name 'x y' --env-id Broken --seed 2\n    my own words" in out and "[4/4" in out
+    assert (
+        "failed: python a.py --name 'x y' --env-id Broken --seed 2\n    my own words" in out
+        and "[4/4" in out
+    )
     assert [line.split(" --run-dir")[0] for line in summaries()] == [
         f"--name x y --env-id A --seed {x}" for x in (1, 2)
     ]
@@ -76,13 +106,20 @@ def test_a_sweep_goes_on_past_a_failure_and_skips_what_is_done(flags, capsys):
 
 @pytest.mark.parametrize(
     ("kill", "number"),
-    [(os.killpg, signal.SIGKILL), (os.kill, signal.SIGKILL), (os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)],
+    [
+        (os.killpg, signal.SIGKILL),
+        (os.kill, signal.SIGKILL),
+        (os.killpg, signal.SIGINT),
+        (os.kill, signal.SIGTERM),
+    ],
 )
 def test_a_killed_sweep_ends_with_every_run_done_once(kill, number):
     Path("hold").touch()
     command = [sys.executable, "-m", "distppo_tools", *GRID]
     with subprocess.Popen(
-        command, start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        command,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as first:
         wait_for(lambda: len(list(Path().glob("runs/sweep/*/checkpoint.pt"))) == 2)
         kill(first.pid, number)
@@ -99,7 +136,12 @@ def test_a_killed_sweep_ends_with_every_run_done_once(kill, number):
 def test_an_edit_of_the_code_gets_runs_of_its_own(edit, runs):
     for text in (STAND_IN, STAND_IN + edit):
         Path("a.py").write_text(text)
-        assert command_line(tools, "sweep", "--commands", "python a.py", "python  a.py", "--num-seeds", 1) == 0
+        assert (
+            command_line(
+                tools, "sweep", "--commands", "python a.py", "python  a.py", "--num-seeds", 1
+            )
+            == 0
+        )
     assert len(summaries()) == runs
 
 
@@ -124,7 +166,9 @@ def test_a_bad_request_starts_nothing(flags, words, capsys, monkeypatch):
 def test_only_preemption_queues_a_job_again(preempted):
     """Slurm warns with SIGUSR2. A plain scancel sends SIGTERM to all of the job's processes."""
     Path("hold").touch()
-    submitted = submitit.AutoExecutor("logs", cluster="local").submit(Job(["python", "a.py"], Path("runs/sweep/one")))
+    submitted = submitit.AutoExecutor("logs", cluster="local").submit(
+        Job(["python", "a.py"], Path("runs/sweep/one"))
+    )
     wait_for(Path("runs/sweep/one/checkpoint.pt").exists)
     (task,) = Path(f"/proc/{submitted.job_id}/task/{submitted.job_id}/children").read_text().split()
     if preempted:
@@ -134,7 +178,10 @@ def test_only_preemption_queues_a_job_again(preempted):
     else:
         for pid in [task, *Path(f"/proc/{task}/task/{task}/children").read_text().split()]:
             os.kill(int(pid), signal.SIGTERM)
-    assert submitted.result() == preempted and ["--resume" in line for line in summaries()] == [True] * preempted
+    assert (
+        submitted.result() == preempted
+        and ["--resume" in line for line in summaries()] == [True] * preempted
+    )
 
 
 @pytest.mark.usefixtures("forked_jobs")
@@ -145,4 +192,7 @@ def test_a_real_run_that_was_interrupted_is_resumed_once():
     with pytest.raises(KeyboardInterrupt):
         quantile.train(quantile.Args(**TINY, total_timesteps=100, run_dir="run"), interrupt)
     assert Job(["python", str(quantile.SOURCE), *tiny_flags()[:-2]], Path("run"))()
-    assert json.loads(Path("run/summary.json").read_text())["args"]["resume"] and len(logged("charts/SPS")) == 2
+    assert (
+        json.loads(Path("run/summary.json").read_text())["args"]["resume"]
+        and len(logged("charts/SPS")) == 2
+    )

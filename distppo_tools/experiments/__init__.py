@@ -1,0 +1,1 @@
+"""Many runs: starting them with `sweep`, and judging them with `compare`."""
