@@ -88,7 +88,7 @@ class Args:
     num_minibatches: int = 4
     """gradient steps in an epoch; with a core, at most one for each sequence"""
     update_epochs: int | None = None
-    """passes over each rollout; fitted: 4"""
+    """passes over each rollout; fitted: 4, or 8 in a short run with discrete actions"""
     learning_rate: float = 3e-3
     """Adam's step size"""
     anneal_lr: bool = True
@@ -148,11 +148,15 @@ class Args:
     first_step_share: float = 0.05
     """least share of the critics' loss that goes to episodes' first steps; 0 is off"""
     anneal_ent: bool = True
-    """lower the entropy bonus linearly to zero"""
+    """lower the entropy bonus and the barrier linearly to zero"""
     std_decay: float = 1.5
     """over the run, the log std of Box actions falls by this, besides what it learns; 0 is off"""
     bounds_coef: float = 0.01
     """weight of a penalty on Box actions whose mean is out of bounds; 0 is off"""
+    barrier_coef: float = 0.01
+    """weight of a log barrier that keeps discrete actions from dying out; 0 is off"""
+    novelty_coef: float | None = None
+    """weight of a pull towards unusual states, which falls to zero; fitted: 0.2; 0 is off"""
     noise_correlation: float = 0.0
     """of a Box action's noise from one step to the next, in training; 0 is independent"""
     observation_clip: Literal["soft", "hard"] = "soft"
@@ -197,6 +201,8 @@ class Args:
     """CPU threads for torch"""
     image_memory: float = 1.0
     """GiB for an image encoder's activations; more are recomputed, which costs time"""
+    bfloat16_images: bool = False
+    """run the image encoder at half precision, which is faster on a recent CPU or GPU"""
     run_dir: str | None = None
     """new or empty folder for the logs, checkpoint and summary; by default under runs/"""
     exp_name: str = SOURCE.stem
@@ -249,19 +255,22 @@ class FittedArgs(Args):
     gamma: float
     gae_lambda: float
     vf_coef: float
+    novelty_coef: float
 
 
 def fit_defaults(args: Args, task: Task) -> FittedArgs:
     """All that is chosen from the task. It happens once, and the run prints the result."""
     chosen: dict = dict(num_envs=32, update_epochs=4, gamma=0.99, gae_lambda=0.99, vf_coef=0.5)
-    chosen["eval_episodes"] = EVAL_EPISODES
+    chosen |= dict(novelty_coef=0.2, eval_episodes=EVAL_EPISODES)
     is_control = isinstance(task.action_space, spaces.Box)
     if is_control and task.time_limit:
         chosen |= fit_horizon(task.time_limit)
-    # One update moves the policy only so far, so a short run needs smaller rollouts.
-    wanted_updates = 187.5 if is_control else 93.75
-    if args.total_timesteps < wanted_updates * 32 * args.num_steps:
-        chosen["num_envs"] = 16
+    # One update moves the policy only so far, so a short run must get more out of its steps.
+    updates = args.total_timesteps / (chosen["num_envs"] * args.num_steps)
+    if is_control and updates < 180:
+        chosen |= dict(num_envs=16)
+    elif updates < 90:
+        chosen |= dict(num_envs=16, update_epochs=8)
     unset = {name: value for name, value in chosen.items() if getattr(args, name) is None}
     fitted = cast(FittedArgs, replace(args, **unset))
 
@@ -403,7 +412,9 @@ def make_targets(agent: Agent, rollout: Rollout, next_features: Tensor) -> tuple
     agent.return_stats.update(returns[valid].flatten(), memory or math.inf)
     mean, std = agent.units()
     returns = ((returns - mean) / (std or 1)).float()  # the std is 0 until the first reward
-    move_support(agent.critics, old_units, (mean, std), returns[valid].flatten(), features)
+    move_support(
+        agent.critics, old_units, (mean, std), returns[valid].flatten(), rollout.features[valid]
+    )
     logs |= describe_support(agent, returns[valid].flatten())
 
     advantages = normalize_advantages(
@@ -411,6 +422,9 @@ def make_targets(agent: Agent, rollout: Rollout, next_features: Tensor) -> tuple
     )
     if not advantages.any():
         logs["warn/advantages_uniform_skipped_normalization"] = 1
+    if args.novelty_coef:
+        novelty = novelty_advantages(features, rollout, args.gamma, args.gae_lambda)
+        advantages = advantages + args.novelty_coef * (1 - agent.progress) * novelty
     targets = Targets(
         advantages=advantages.float(),
         returns=agent.critics.target(returns),
@@ -551,6 +565,19 @@ def normalize_advantages(
     return (advantages - samples.mean()) / stds.mean * valid
 
 
+def novelty_advantages(features: Tensor, rollout: Rollout, gamma: float, lam: float) -> Tensor:
+    """How unusual the states are that each action led to, with a mean of 0 and a std of 1.
+
+    Until rewards differ, the advantages are only the critics' errors. Those lead nowhere in
+    particular, and an unlucky policy never finds the goal. This gives it a direction meanwhile.
+    """
+    z = (features - features.mean((0, 1))) / (features.std((0, 1)) + 0.01)  # [T + 1, N, H]
+    novelty = z.square().mean(-1).log1p()
+    rewards = novelty[1:] - novelty[1:].mean()
+    sums = gae(rewards, torch.zeros_like(novelty), rollout.done, rollout.done, gamma, lam)
+    return F.layer_norm(sums * rollout.valid, sums.shape)
+
+
 def critic_weights(valid: Tensor, first: Tensor, share: float) -> Tensor:
     """First steps are rare, but they predict the whole episode, so they get at least this share."""
     weight = share * valid.sum() / first.sum().clamp(min=1)
@@ -596,7 +623,7 @@ CDF_SLACK = 0.05  # probability that the per_quantile clip lets move any distanc
 
 
 def clip_probabilities(
-    new: Tensor, old: Tensor, delta: float, mode: str, std_factor: float
+    new: Tensor, old: Tensor, delta: float | Tensor, mode: str, std_factor: float
 ) -> Tensor:
     """Pull distributions [..., K] back to within delta atoms of the old ones."""
     count = new.shape[-1]
@@ -649,22 +676,74 @@ def limit_variance(
     return new.lerp(old, share.clamp(max=1))
 
 
-def popart(critics: Critics, old_units: Units, new_units: Units) -> None:
-    """Rewrite the last layers for a new mean and std of the return, so that predictions stay put.
+def move_support(
+    critics: Critics, old_units: Units, new_units: Units, returns: Tensor, features: Tensor
+) -> None:
+    """Express the atoms in new units, and move them only where they no longer fit the returns.
 
-    Each atom takes the logit found at its new place among the old atoms. That is exact only for
-    smooth predictions. Van Hasselt et al. 2016, arxiv.org/abs/1602.07714.
+    No move keeps every prediction, and each costs a rare outcome some of its probability. So the
+    atoms stay where they are in reward units, until their grid is far from the one it should be.
     """
     old_mean, old_std = old_units
     mean, std = new_units
-    if old_std == 0 or std == 0:  # an untrained critic has no predictions to keep
+    if old_std == 0 or std == 0 or len(returns) == 0:  # no predictions to keep, or nothing to fit
+        critics.stretch(critics.atoms, returns)
         return
-    atoms = torch.linspace(*critics.support, len(critics.atoms)).to(critics.atoms)
-    stretched_ends = critics.atoms[critics.atoms != atoms]
-    critics.stretch(atoms, (old_mean - mean) / std + old_std / std * stretched_ends)
-    old_places = (mean - old_mean) / old_std + std / old_std * atoms
-    blend = critics.target(old_places[:, None])  # [K, K]
+    critics.atoms = (old_mean - mean) / std + old_std / std * critics.atoms
+    old_atoms = critics.atoms.clone()
+    before = critics(features).softmax(-1).mean(0)  # [C, K]
 
+    atoms = wanted_atoms(critics, before.mean(0))
+    if not is_near(old_atoms, atoms):
+        popart(critics, atoms)
+    critics.stretch(critics.atoms, returns)
+    if torch.equal(critics.atoms, old_atoms):
+        return
+
+    # Restore the mean prediction, or an end atom would carry its probability out to an outlier.
+    wanted = before @ critics.target(old_atoms[:, None])
+    after = critics(features).softmax(-1).mean(0)
+    shifts = ((wanted + 1e-8) / (after + 1e-8)).log()
+    for layer, shift in zip(critics.output_layers(), shifts, strict=True):
+        layer.bias.data += shift / critics.LOGIT_GAIN
+
+
+def wanted_atoms(critics: Critics, probs: Tensor) -> Tensor:
+    """Even atoms over the support, whose ends keep any outlier that they have reached.
+
+    The statistics remember early, large returns for long. Once the critics predict a far smaller
+    spread, the atoms close in on that, and give up those ends.
+    """
+    args = critics.args
+    atoms = torch.linspace(*critics.support, len(probs)).to(probs)
+    if args.v_min is None and args.v_max is None:
+        center = probs @ critics.atoms
+        zoom = ZOOM_MARGIN * spread(probs, critics.atoms, center).sqrt()
+        if zoom < 1:
+            return (1 - zoom) * center + zoom.clamp(min=1 / MAX_ZOOM) * atoms
+    is_far = critics.atoms.diff()[[0, -1]] > 1.5 * critics.spacing()
+    critics.stretch(atoms, critics.atoms[[0, -1]][is_far])
+    return atoms
+
+
+ZOOM_MARGIN = 3  # times the predicted std, that the atoms leave room for
+MAX_ZOOM = 100  # or the atoms would close in on a certain return for ever
+TOLERANCE = 0.1  # of a grid's width, by which its edges may be off
+
+
+def is_near(atoms: Tensor, wanted: Tensor) -> bool:
+    """Of the even grids between the two end atoms."""
+    errors = (atoms - wanted)[[1, -2]].abs()
+    return bool(errors.max() <= TOLERANCE * (wanted[-2] - wanted[1]))
+
+
+def popart(critics: Critics, atoms: Tensor) -> None:
+    """Rewrite the last layers for new atoms, so that the predictions stay put.
+
+    Each atom takes the logit found at its place among the old atoms. That is exact only for smooth
+    predictions. Van Hasselt et al. 2016, arxiv.org/abs/1602.07714.
+    """
+    blend = critics.target(atoms[:, None])  # [K, K]
     # A straight line between two logits would cut off every peak, so bend it to a parabola.
     curvature = F.pad(torch.eye(len(atoms)).to(atoms).diff(n=2, dim=0), (0, 0, 1, 1))
     bend = (1 - blend.square().sum(-1, keepdim=True)) / 4
@@ -673,25 +752,6 @@ def popart(critics: Critics, old_units: Units, new_units: Units) -> None:
     for layer in critics.output_layers():
         layer.weight.data.copy_(blend @ layer.weight.data)
         layer.bias.data.copy_(blend @ layer.bias.data)
-
-
-def move_support(
-    critics: Critics, old_units: Units, new_units: Units, returns: Tensor, features: Tensor
-) -> None:
-    """popart, with end atoms that reach the returns. The mean prediction stays as it is."""
-    old_mean, old_std = old_units
-    mean, std = new_units
-    before = critics(features).softmax(-1).flatten(0, -3).mean(0)  # [C, K]
-    old_atoms = critics.atoms.clone()
-    popart(critics, old_units, new_units)
-    critics.stretch(critics.atoms, returns)
-    if old_std == 0 or std == 0:
-        return
-    wanted = before @ critics.target(((old_mean - mean) / std + old_std / std * old_atoms)[:, None])
-    after = critics(features).softmax(-1).flatten(0, -3).mean(0)
-    shifts = ((wanted + 1e-8) / (after + 1e-8)).log()
-    for layer, shift in zip(critics.output_layers(), shifts, strict=True):
-        layer.bias.data += shift / critics.LOGIT_GAIN
 
 
 def sample_cvar(returns: Array, alpha: float, weights: Array | None = None) -> tuple[float, float]:
@@ -708,6 +768,7 @@ def sample_cvar(returns: Array, alpha: float, weights: Array | None = None) -> t
 
 # ---- 4. The network ------------------------------------------------------------------------------
 
+MASKED = -1e9  # the logit of a forbidden action; -inf would make the entropy NaN
 Units = tuple[float, float]  # (mean, std): a critic's output y is a return of mean + std * y
 
 
@@ -788,7 +849,7 @@ class Agent(nn.Module):
 
     def policy(self, features: Tensor, allowed: Tensor) -> Tensor:
         """The logits of discrete actions, or what BoxActions.distribution takes."""
-        return self.actor(features).where(allowed, -1e9)  # -inf would make the entropy NaN
+        return self.actor(features).where(allowed, MASKED)
 
     @torch.no_grad()
     def predict(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -809,6 +870,8 @@ class Agent(nn.Module):
 
     def exploration_bonus(self, outputs: Tensor, entropy: Tensor) -> Tensor:
         bonus = self.args.ent_coef * entropy
+        if isinstance(self.actions, DiscreteActions):
+            bonus = bonus + self.args.barrier_coef * self.actions.log_barrier(outputs)
         if self.args.anneal_ent:
             bonus = (1 - self.progress) * bonus
         if isinstance(self.actions, BoxActions):
@@ -888,6 +951,10 @@ class Critics(nn.Module):
         mass = torch.full_like(returns, 1 / returns.shape[-1])
         return project(positions, mass, len(self.atoms))
 
+    def spacing(self) -> Tensor:
+        """Of the even atoms between the two ends."""
+        return self.atoms.diff()[(len(self.atoms) - 1) // 2]
+
     def stretch(self, atoms: Tensor, returns: Tensor) -> None:
         """Move the two end atoms out to these returns, so that a rare one counts in full."""
         lowest, highest = torch.cat([atoms, returns]).aminmax()
@@ -906,8 +973,9 @@ class Critics(nn.Module):
 
         new = logits.softmax(-1)
         delta = args.clip_range_vf
-        spacing = (self.support[1] - self.support[0]) / (args.num_atoms - 1)
-        clipped = clip_probabilities(new, old, delta / spacing, mode, args.vf_clip_std_factor)
+        clipped = clip_probabilities(
+            new, old, delta / self.spacing(), mode, args.vf_clip_std_factor
+        )
         # That counts in atoms, but an end atom may lie far out. So hold the true moments too.
         clipped = limit_mean(clipped, old, self.atoms, delta)
         if mode == "mean_and_variance":
@@ -1296,6 +1364,14 @@ class DiscreteActions(nn.Module):
         entropy = -(log_probs.exp() * log_probs).sum(-1)
         return (log_probs * self.squash(actions)).sum(-1), entropy
 
+    def log_barrier(self, logits: Tensor) -> Tensor:
+        """The entropy's pull fades as an action dies out, but that of its log probability stays.
+
+        So an action can come back when the task changes. Agarwal et al., arxiv.org/abs/1908.00261.
+        """
+        log_probs = torch.cat([part.log_softmax(-1) for part in logits.split(self.sizes, -1)], -1)
+        return log_probs.where(logits > MASKED / 2, 0).mean(-1)
+
     def allowed(self, masks: object, counts: Array) -> Array:
         """Action masks as booleans [N, width]. Where one does not count, all is allowed."""
         allowed = np.ones((len(counts), self.width), bool)
@@ -1383,7 +1459,12 @@ class PartEncoder(nn.Module):
         return self.encoder(x.float())
 
     def encode_images(self, images: Tensor) -> Tensor:
-        return self.encoder((images * self.scale).float())
+        """Convolutions are fastest with channels last in memory, and bytes are cheap to move."""
+        axes = [1 + axis for axis in image_axes(self.shape)]
+        images = images.movedim(axes, [1, 2]).contiguous().movedim([1, 2], axes)
+        dtype = torch.bfloat16 if self.args.bfloat16_images else torch.float32
+        with torch.autocast(images.device.type, torch.bfloat16, self.args.bfloat16_images):
+            return self.encoder(images.to(dtype, copy=True).mul_(self.scale)).float()
 
     def standardize(self, x: Tensor, stats: RunningStats) -> Tensor:
         # The tiny terms keep a constant input at 0, in any unit.
@@ -1567,8 +1648,8 @@ class Game(gym.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
         self.resets += 1
         result = self.env.reset(seed=seed, options=options)
-        fits = isinstance(result, tuple) and isinstance(result[-1], dict)
-        require(fits, f"reset must return (observation, info), and gave {result!r:.80}")
+        if not (isinstance(result, tuple) and isinstance(result[-1], dict)):
+            raise SettingError(f"reset must return (observation, info), and gave {result!r:.80}")
         return result
 
 
@@ -1723,6 +1804,7 @@ CALLBACK_FLAGS = ["resume", "init_from", "eval_every", "capture_video", "track"]
 CALLBACK_FLAGS += ["cvar_limit", "cvar_frontier"]
 RANGES = {
     (0, math.inf): "seed ent_coef vf_coef return_memory std_decay bounds_coef",
+    (0, 1000): "barrier_coef novelty_coef",
     (0, 1): "gamma gae_lambda first_step_share settle_observations",
     (0, 0.9999): "noise_correlation",
     (0, 10**7): "eval_episodes",

@@ -93,7 +93,7 @@ class Args:
     num_minibatches: int = 4
     """gradient steps in an epoch; with a core, at most one for each sequence"""
     update_epochs: int | None = None
-    """passes over each rollout; fitted: 4"""
+    """passes over each rollout; fitted: 4, or 8 in a short run with discrete actions"""
     learning_rate: float = 3e-3
     """Adam's step size"""
     anneal_lr: bool = True
@@ -145,11 +145,15 @@ class Args:
     first_step_share: float = 0.05
     """least share of the critics' loss that goes to episodes' first steps; 0 is off"""
     anneal_ent: bool = True
-    """lower the entropy bonus linearly to zero"""
+    """lower the entropy bonus and the barrier linearly to zero"""
     std_decay: float = 1.5
     """over the run, the log std of Box actions falls by this, besides what it learns; 0 is off"""
     bounds_coef: float = 0.01
     """weight of a penalty on Box actions whose mean is out of bounds; 0 is off"""
+    barrier_coef: float = 0.01
+    """weight of a log barrier that keeps discrete actions from dying out; 0 is off"""
+    novelty_coef: float | None = None
+    """weight of a pull towards unusual states, which falls to zero; fitted: 0.2; 0 is off"""
     noise_correlation: float = 0.0
     """of a Box action's noise from one step to the next, in training; 0 is independent"""
     observation_clip: Literal["soft", "hard"] = "soft"
@@ -194,6 +198,8 @@ class Args:
     """CPU threads for torch"""
     image_memory: float = 1.0
     """GiB for an image encoder's activations; more are recomputed, which costs time"""
+    bfloat16_images: bool = False
+    """run the image encoder at half precision, which is faster on a recent CPU or GPU"""
     run_dir: str | None = None
     """new or empty folder for the logs, checkpoint and summary; by default under runs/"""
     exp_name: str = SOURCE.stem
@@ -243,19 +249,22 @@ class FittedArgs(Args):
     gamma: float
     gae_lambda: float
     vf_coef: float
+    novelty_coef: float
 
 
 def fit_defaults(args: Args, task: Task) -> FittedArgs:
     """All that is chosen from the task. It happens once, and the run prints the result."""
     chosen: dict = dict(num_envs=32, update_epochs=4, gamma=0.99, gae_lambda=0.95, vf_coef=0.5)
-    chosen["eval_episodes"] = EVAL_EPISODES
+    chosen |= dict(novelty_coef=0.2, eval_episodes=EVAL_EPISODES)
     is_control = isinstance(task.action_space, spaces.Box)
     if is_control and task.time_limit:
         chosen |= fit_horizon(task.time_limit)
-    # One update moves the policy only so far, so a short run needs smaller rollouts.
-    wanted_updates = 187.5 if is_control else 93.75
-    if args.total_timesteps < wanted_updates * 32 * args.num_steps:
-        chosen["num_envs"] = 16
+    # One update moves the policy only so far, so a short run must get more out of its steps.
+    updates = args.total_timesteps / (chosen["num_envs"] * args.num_steps)
+    if is_control and updates < 180:
+        chosen |= dict(num_envs=16)
+    elif updates < 90:
+        chosen |= dict(num_envs=16, update_epochs=8)
     unset = {name: value for name, value in chosen.items() if getattr(args, name) is None}
     fitted = cast(FittedArgs, replace(args, **unset))
 
@@ -396,6 +405,9 @@ def make_targets(agent: Agent, rollout: Rollout, next_features: Tensor) -> tuple
     )
     if not advantages.any():
         logs["warn/advantages_uniform_skipped_normalization"] = 1
+    if args.novelty_coef:
+        novelty = novelty_advantages(features, rollout, args.gamma, args.gae_lambda)
+        advantages = advantages + args.novelty_coef * (1 - agent.progress) * novelty
     targets = Targets(
         advantages=advantages.float(),
         returns=returns,
@@ -612,6 +624,19 @@ def normalize_advantages(
     return (advantages - samples.mean()) / stds.mean * valid
 
 
+def novelty_advantages(features: Tensor, rollout: Rollout, gamma: float, lam: float) -> Tensor:
+    """How unusual the states are that each action led to, with a mean of 0 and a std of 1.
+
+    Until rewards differ, the advantages are only the critics' errors. Those lead nowhere in
+    particular, and an unlucky policy never finds the goal. This gives it a direction meanwhile.
+    """
+    z = (features - features.mean((0, 1))) / (features.std((0, 1)) + 0.01)  # [T + 1, N, H]
+    novelty = z.square().mean(-1).log1p()
+    rewards = novelty[1:] - novelty[1:].mean()
+    sums = gae(rewards, torch.zeros_like(novelty), rollout.done, rollout.done, gamma, lam)
+    return F.layer_norm(sums * rollout.valid, sums.shape)
+
+
 def critic_weights(valid: Tensor, first: Tensor, share: float) -> Tensor:
     """First steps are rare, but they predict the whole episode, so they get at least this share."""
     weight = share * valid.sum() / first.sum().clamp(min=1)
@@ -652,6 +677,7 @@ def popart(critics: Critics, old_units: Units, new_units: Units) -> None:
 
 # ---- 4. The network ------------------------------------------------------------------------------
 
+MASKED = -1e9  # the logit of a forbidden action; -inf would make the entropy NaN
 Units = tuple[float, float]  # (mean, std): a critic's output y is a return of mean + std * y
 
 
@@ -735,7 +761,7 @@ class Agent(nn.Module):
 
     def policy(self, features: Tensor, allowed: Tensor) -> Tensor:
         """The logits of discrete actions, or what BoxActions.distribution takes."""
-        return self.actor(features).where(allowed, -1e9)  # -inf would make the entropy NaN
+        return self.actor(features).where(allowed, MASKED)
 
     @torch.no_grad()
     def predict(self, features: Tensor) -> Tensor:
@@ -755,6 +781,8 @@ class Agent(nn.Module):
 
     def exploration_bonus(self, outputs: Tensor, entropy: Tensor) -> Tensor:
         bonus = self.args.ent_coef * entropy
+        if isinstance(self.actions, DiscreteActions):
+            bonus = bonus + self.args.barrier_coef * self.actions.log_barrier(outputs)
         if self.args.anneal_ent:
             bonus = (1 - self.progress) * bonus
         if isinstance(self.actions, BoxActions):
@@ -1422,6 +1450,14 @@ class DiscreteActions(nn.Module):
         entropy = -(log_probs.exp() * log_probs).sum(-1)
         return (log_probs * self.squash(actions)).sum(-1), entropy
 
+    def log_barrier(self, logits: Tensor) -> Tensor:
+        """The entropy's pull fades as an action dies out, but that of its log probability stays.
+
+        So an action can come back when the task changes. Agarwal et al., arxiv.org/abs/1908.00261.
+        """
+        log_probs = torch.cat([part.log_softmax(-1) for part in logits.split(self.sizes, -1)], -1)
+        return log_probs.where(logits > MASKED / 2, 0).mean(-1)
+
     def allowed(self, masks: object, counts: Array) -> Array:
         """Action masks as booleans [N, width]. Where one does not count, all is allowed."""
         allowed = np.ones((len(counts), self.width), bool)
@@ -1509,7 +1545,12 @@ class PartEncoder(nn.Module):
         return self.encoder(x.float())
 
     def encode_images(self, images: Tensor) -> Tensor:
-        return self.encoder((images * self.scale).float())
+        """Convolutions are fastest with channels last in memory, and bytes are cheap to move."""
+        axes = [1 + axis for axis in image_axes(self.shape)]
+        images = images.movedim(axes, [1, 2]).contiguous().movedim([1, 2], axes)
+        dtype = torch.bfloat16 if self.args.bfloat16_images else torch.float32
+        with torch.autocast(images.device.type, torch.bfloat16, self.args.bfloat16_images):
+            return self.encoder(images.to(dtype, copy=True).mul_(self.scale)).float()
 
     def standardize(self, x: Tensor, stats: RunningStats) -> Tensor:
         # The tiny terms keep a constant input at 0, in any unit.
@@ -1693,8 +1734,8 @@ class Game(gym.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
         self.resets += 1
         result = self.env.reset(seed=seed, options=options)
-        fits = isinstance(result, tuple) and isinstance(result[-1], dict)
-        require(fits, f"reset must return (observation, info), and gave {result!r:.80}")
+        if not (isinstance(result, tuple) and isinstance(result[-1], dict)):
+            raise SettingError(f"reset must return (observation, info), and gave {result!r:.80}")
         return result
 
 
@@ -1848,6 +1889,7 @@ EVALUATION_STREAM = 2
 CALLBACK_FLAGS = ["resume", "init_from", "eval_every", "capture_video", "track"]
 RANGES = {
     (0, math.inf): "seed ent_coef vf_coef return_memory std_decay bounds_coef burn_in_steps",
+    (0, 1000): "barrier_coef novelty_coef",
     (0, 1): "gamma gae_lambda first_step_share settle_observations",
     (0, 0.9999): "noise_correlation",
     (0, 10**7): "eval_episodes",

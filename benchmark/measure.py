@@ -28,7 +28,8 @@ def train_quietly(name: str, callback: Callable | None = None, /, **settings: ob
         redirect_stderr(io.StringIO()),
     ):
         return script.train(
-            script.Args(run_dir=run_dir, eval_episodes=0, **{"device": "cpu"} | settings), callback
+            script.Args(run_dir=run_dir, **{"device": "cpu", "eval_episodes": 0} | settings),
+            callback,
         )
 
 

@@ -1,5 +1,7 @@
 """A trained agent for your own loop."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import reduce
 from operator import getitem
 from typing import NamedTuple, cast
@@ -74,6 +76,13 @@ def conform(space: gym.Space, x: Array) -> Array:
     raise ValueError(f"{x!r:.80} of shape {x.shape} does not fit {space}")
 
 
+@contextmanager
+def on_the_cpu() -> Iterator[None]:
+    """At full precision, whatever the caller has made torch's default."""
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
+        yield
+
+
 class Policy:
     """Call reset() before each episode, then act() at each step."""
 
@@ -84,10 +93,12 @@ class Policy:
         self.generator = torch.Generator().manual_seed(seed).get_state()
         self.reset()
 
+    @on_the_cpu()
     def reset(self) -> None:
         self.collector.restart(np.array([True]), np.array([True]))
         self.features: Tensor | None = None
 
+    @on_the_cpu()
     def act(
         self, observation: object, reward: float | None = None, info: dict | None = None
     ) -> Array:
@@ -146,13 +157,14 @@ class Policy:
             raise ValueError(f"the reward is {reward}")
         return rewards
 
-    @torch.no_grad()
+    @on_the_cpu()
     def probabilities(self) -> Array | tuple[Array, ...]:
         """Of the last act(): one for each action. For a Box, the mean and std before clipping."""
         outputs = self.agent.policy(self.last_features(), self.collector.allowed[0])
         found = tuple(x.numpy() for x in describe_actions(self.agent, outputs).values())
         return found[0] if len(found) == 1 else found
 
+    @on_the_cpu()
     def predict(self) -> Distribution | float:
         """The lower critic's view of the discounted return from the last observation on."""
         predicted = self.agent.predict(self.last_features())

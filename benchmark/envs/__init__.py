@@ -27,7 +27,7 @@ def make_vector(
 
 
 for module, names in {
-    exact: ["Endless", "Noise"],
+    exact: ["Endless", "Noise", "Switch"],
     memory: ["DelayedCue", "Bandit"],
     variants: ["CartPoleNoVel"],
 }.items():

@@ -142,3 +142,20 @@ class RareOutcome(Gamble):
     def __init__(self, payout: float = -200.0, odds: int = 100, delay: int = 0) -> None:
         outcomes = [(1 / odds, payout), (1 - 1 / odds, 1.0)]
         super().__init__([[[(1.0, 0.0)]] * 2] * delay + [[outcomes] * 2])
+
+
+class Switch(Counted):
+    """Name one of four cues, eight times. After `after` steps, the next cue's name is right."""
+
+    def __init__(self, after: int = 1250) -> None:
+        super().__init__(8)
+        self.observation_space, self.action_space = spaces.Discrete(4), spaces.Discrete(4)
+        self.steps_left = after
+
+    def observe(self) -> int:
+        self.cue = int(self.np_random.integers(4))
+        return self.cue
+
+    def reward(self, action: int) -> float:
+        self.steps_left -= 1
+        return float(action == (self.cue + (self.steps_left < 0)) % 4) / self.length

@@ -1,6 +1,4 @@
-"""Importing this registers MinAtar's games, as in `--env-id
-benchmark.envs.grids:MinAtar/Breakout-v1`.
-"""
+"""Registers MinAtar's games, for `--env-id benchmark.envs.grids:MinAtar/Breakout-v1`."""
 
 from minatar.gym import register_envs
 

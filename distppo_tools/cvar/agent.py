@@ -5,7 +5,6 @@ from dataclasses import asdict
 from typing import cast
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from numpy import ndarray as Array
 from torch import Tensor
@@ -31,10 +30,10 @@ from .inputs import RiskInputs
 # A tail needs new episodes more than new passes over old ones, and a precise critic that sees real
 # outcomes far ahead. A limit is on the plain sum.
 DEFAULTS = dict(num_envs=64, update_epochs=2, vf_coef=5.0, gamma=1.0, gae_lambda=0.9)
+DEFAULTS |= dict(novelty_coef=0.0)  # unusual states are where the tail is
 NARROWING_SHARE = 0.1  # the last share of a run; earlier, a quiet policy would stop learning
 ENTROPY_FLOOR = 0.3  # about one action in ten is not the favourite; also the weight of its bonus
 FLOOR_DECAY = 1.3  # over the run, so that the floor is gone in time for the last quarter
-BARRIER_COEF = 0.01  # an action that is worse by one std keeps a probability of this order
 ENTROPY_COEF = 0.02  # beside --ent-coef, since the first cautious policy is seldom the best
 LAST_ACTION_DECAY = 0.2  # of its weights in each update; what really helps is learned again
 
@@ -142,11 +141,8 @@ class CvarAgent(Agent):
         if isinstance(self.actions, self.script.BoxActions):
             return bonus
         floor = ENTROPY_FLOOR * max(0, 1 - FLOOR_DECAY * self.progress)
-        # Entropy's pull fades as an action dies out, but that of a log barrier does not.
-        probs = torch.cat([part.softmax(-1) for part in outputs.split(self.actions.sizes, -1)], -1)
-        barrier = probs.clamp(min=1e-30).log().mean(-1)  # flat where masked
-        extra = BARRIER_COEF * barrier + ENTROPY_COEF * entropy
-        return bonus + ENTROPY_FLOOR * entropy.clamp(max=floor) + (1 - self.progress) * extra
+        extra = ENTROPY_COEF * (1 - self.progress) * entropy
+        return bonus + extra + ENTROPY_FLOOR * entropy.clamp(max=floor)
 
     def after_update(self, rollout: Rollout, episodes: Episodes) -> Logs:
         script = self.script

@@ -69,7 +69,8 @@ def interquartile_mean(scores: Sequence[Array]) -> Estimate:
     """Of scores that are normalised, so that tasks are comparable.
 
     A stratified bootstrap gives the standard error. Its percentiles are far too narrow at few
-    seeds, so the interval is Student's, with the bootstrap's bias for few samples taken out.
+    seeds, so the interval is Student's. A bootstrap of n seeds shrinks a mean's error by the root
+    of (n - 1) / n. The correction is twice that, because trimming leaves only half of the runs.
     """
     value = float(trimmed(*scores))
     fewest = min(map(len, scores))
@@ -77,7 +78,7 @@ def interquartile_mean(scores: Sequence[Array]) -> Estimate:
         return Estimate(value, math.nan, math.nan)
     options = dict(n_resamples=RESAMPLES, batch=BATCH, method="percentile", vectorized=True)
     error = stats.bootstrap(scores, trimmed, axis=-1, rng=0, **options).standard_error
-    return around(value, error * math.sqrt(fewest / (fewest - 1)), fewest - 1)
+    return around(value, error * fewest / (fewest - 1), fewest - 1)
 
 
 def probability_of_improvement(ours: Sequence[Array], theirs: Sequence[Array]) -> Estimate:

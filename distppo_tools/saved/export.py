@@ -46,6 +46,7 @@ def with_constant_statistics(agent: Agent) -> Agent:
     A trace cannot take a float out of a tensor.
     """
     agent = copy.deepcopy(agent).requires_grad_(False)
+    agent.args.bfloat16_images = False  # few runtimes have convolutions in that type
     for name in ("return_stats", "reward_stats"):
         stats = getattr(agent, name)
         delattr(agent, name)

@@ -69,7 +69,11 @@ def test_a_critic_of_ones_own_keeps_its_predictions_under_popart_and_trains(scri
     agent, features = script.load_policy("run").agent, torch.randn(5, 16)
     before, units = means(agent, features), agent.units()
     agent.return_stats.mean = agent.return_stats.mean + 0.3
-    script.popart(agent.critics, units, agent.units())
+    if script is categorical:
+        agent.critics.atoms = agent.critics.atoms - 0.3 / units[1]
+        script.popart(agent.critics, agent.critics.atoms + 0.1)
+    else:
+        script.popart(agent.critics, units, agent.units())
     np.testing.assert_allclose(
         means(agent, features), before, atol=0.05 if script is categorical else 1e-5
     )

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import rare_envs  # noqa: F401
 import torch
+import tricky_envs  # noqa: F401
 from support import CLIP_MODES, categorical, logged, quantile, train
 
 from distppo_tools.policy import Distribution
@@ -45,13 +47,57 @@ def test_the_quantiles_between_the_ends_stay_quantiles():
     np.testing.assert_allclose(predicted.values, (np.arange(32) + 0.5) / 32, atol=0.01)
 
 
-def test_popart_keeps_a_stretched_end_where_it_is_in_reward_units():
-    critics = categorical.Critics(categorical.Args())
-    critics.stretch(critics.atoms, torch.tensor([-30.0]))
-    categorical.popart(critics, (1.0, 2.0), (5.0, 4.0))
-    assert (5 + 4 * critics.atoms[[0, 1, -1]]).tolist() == pytest.approx(
-        [1 - 2 * 30, 5 - 4 * 4.8, 5 + 4 * 5]
+def moved(old_units, new_units, outlier=-30.0):
+    """Fresh critics that have seen an outlier, after the statistics of the return have moved."""
+    critics, features = categorical.Critics(categorical.Args()), torch.randn(9, 64)
+    critics.stretch(critics.atoms, torch.tensor([outlier]))
+    before = old_units[0] + old_units[1] * critics.atoms, critics(features).detach()
+    with torch.no_grad():
+        categorical.move_support(critics, old_units, new_units, torch.zeros(1), features)
+    return before, (new_units[0] + new_units[1] * critics.atoms, critics(features).detach())
+
+
+def test_a_small_drift_of_the_statistics_moves_no_atom_and_no_probability():
+    before, after = moved((1.0, 2.0), (1.3, 2.2))
+    torch.testing.assert_close(after[0], before[0])
+    assert torch.equal(after[1], before[1])
+
+
+def test_a_large_drift_moves_the_atoms_but_not_an_end_that_has_reached_an_outlier():
+    _, (atoms, _) = moved((1.0, 2.0), (5.0, 4.0))
+    assert atoms[[0, 1, -1]].tolist() == pytest.approx([1 - 2 * 30, 5 - 4 * 4.8, 5 + 4 * 5])
+
+
+def test_the_atoms_close_in_on_a_prediction_that_is_far_narrower_than_the_statistics():
+    """The critics predict N(0, 1), so the atoms span five times three of that to each side."""
+    _, (atoms, _) = moved((0.0, 1.0), (0.0, 50.0))
+    assert atoms[[0, -1]].tolist() == pytest.approx([-15, 15], abs=0.3)
+
+
+SIZES = dict(core="none", num_envs=128, num_steps=16, num_minibatches=4, hidden_size=64)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    ("payout", "odds", "delay", "steps"),
+    [(100, 50, 0, 3e4), (300, 150, 0, 5e4), (-1000, 500, 2, 15e4)],
+)
+def test_the_mean_of_a_rare_prize_or_loss_is_predicted(
+    distributional, payout, odds, delay, steps, seed
+):
+    task = dict(env_id="Deck-v0", env_kwargs=dict(payout=payout, odds=odds, delay=delay), gamma=1.0)
+    summary = train(
+        distributional, **task, **SIZES, native_envs=True, total_timesteps=steps, seed=seed
     )
+    assert summary["eval"]["predicted_mean"] == pytest.approx(payout / odds, rel=0.1)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3, 4])
+def test_the_std_is_predicted_after_early_large_returns(distributional, seed):
+    """One arm pays N(0, 1), and the other -1,000."""
+    sizes = SIZES | dict(total_timesteps=1e5, update_epochs=4, native_envs=True, seed=seed)
+    result = train(distributional, env_id="Arms-v0", **sizes)["eval"]
+    assert result["predicted_std"] == pytest.approx(1, rel=0.15)
 
 
 RARE = dict(
@@ -147,6 +193,6 @@ def test_the_clip_holds_the_mean_when_probability_moves_to_a_far_atom(mode):
 def test_the_categorical_popart_keeps_a_bell_exactly_as_its_logits_are_a_parabola():
     critics = categorical.Critics(categorical.Args(twin_critics=False))
     layer = critics.heads[0][-1]
-    categorical.popart(critics, (0.0, 1.0), (0.1, 1.0))  # half an atom
-    expected = -0.5 * (critics.atoms + 0.1) ** 2 / critics.LOGIT_GAIN
+    categorical.popart(critics, critics.atoms + 0.1)  # half an atom
+    expected = -0.5 * critics.atoms**2 / critics.LOGIT_GAIN
     torch.testing.assert_close(layer.bias[2:-2], expected[2:-2], atol=1e-4, rtol=0)

@@ -41,7 +41,10 @@ def test_categorical_popart_keeps_a_smooth_prediction():
     critics = categorical.Critics(categorical.Args(hidden_size=4))
     for head in critics.heads:
         head[-1].weight.data.zero_()
-    categorical.popart(critics, (10.0, 2.0), (10.7, 2.5))
+    with torch.no_grad():
+        categorical.move_support(
+            critics, (10.0, 2.0), (10.7, 2.5), torch.zeros(1), torch.ones(1, 4)
+        )
     probs = critics(torch.randn(4)).softmax(-1).detach().numpy()
     moved = Distribution(10.7 + 2.5 * critics.atoms.numpy(), probs)
     np.testing.assert_allclose([moved.mean(), moved.std()], [[10, 10], [2, 2]], atol=0.01)

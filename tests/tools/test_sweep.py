@@ -5,6 +5,7 @@ A stand-in with a script's contract spares most tests the import of torch.
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import pytest
 import submitit
 from support import (
     CHILD_ENV,
+    ROOT,
     TINY,
     command_line,
     logged,
@@ -23,6 +25,7 @@ from support import (
 )
 
 from distppo_tools import __main__ as tools
+from distppo_tools.experiments import sweep
 from distppo_tools.experiments.jobs import Job
 
 STAND_IN = """
@@ -153,6 +156,10 @@ def test_an_edit_of_the_code_gets_runs_of_its_own(edit, runs):
         ([" "], "empty"),
         (["python a.py", "--num-seeds", 10**9], "at most 100,000"),
         (["python a.py", "--workers", 0], "--workers"),
+        (["python a.py", "--grid", "gamma"], "like gamma=0.9,0.99"),
+        (["python a.py", "--grid", "a=1", "a=2"], "each flag once"),
+        (["python a.py", "--grid", "seed=1,2"], "leave --seed out"),
+        (["python a.py --no-twin", "--grid", "twin=true"], "leave --no-twin out"),
         (["python a.py", "--submitit", "slurm"], "srun"),
     ],
 )
@@ -196,3 +203,70 @@ def test_a_real_run_that_was_interrupted_is_resumed_once():
         json.loads(Path("run/summary.json").read_text())["args"]["resume"]
         and len(logged("charts/SPS")) == 2
     )
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [
+        ["lr=1,2", "twin=true,false"],
+        ["--lr=1,", "2", "twin=True, False,"],
+        ["lr=1,2,2", "twin=true,false"],
+    ],
+)
+def test_a_grid_runs_every_combination(grid):
+    jobs = sweep.make_jobs(sweep.Sweep(commands=["python a.py"], grid=tuple(grid), num_seeds=1))
+    assert [str(job) for job in jobs] == [
+        f"python a.py --lr {rate} {switch} --seed 1"
+        for rate in "12"
+        for switch in ("--twin", "--no-twin")
+    ]
+
+
+def test_a_json_object_is_one_value_of_a_grid():
+    (values,) = sweep.read_grid(('env_kwargs={"a": 1, "b": [2, 3]},{}',)).values()
+    assert values == [["--env-kwargs", '{"a": 1, "b": [2, 3]}'], ["--env-kwargs", "{}"]]
+
+
+def test_a_windows_path_keeps_its_backslashes():
+    command = r"""python C:\new\a.py "D:\my runs\b" 'c\d' e\ f "{\"g\": 1}" """
+    expected = ["python", r"C:\new\a.py", r"D:\my runs\b", r"c\d", "e f", '{"g": 1}']
+    assert sweep.split_command(command) == expected
+
+
+def test_an_edit_during_a_sweep_reaches_no_run():
+    """Each run rewrites the script, its helper and the task's module, and reads a file of data."""
+    Path("tasks").mkdir()
+    for name in ("helper.py", "tasks/__init__.py", "tasks/data.txt"):
+        Path(name).write_text("age = 'old'")
+    lines = """
+import importlib, helper
+task = importlib.import_module(flags["--env-id"].split(":")[0])
+data = pathlib.Path(task.__file__).with_name("data.txt").read_text()
+sys.argv += [helper.age, task.age, data[-4:-1]]
+for name in ("a.py", "helper.py", "tasks/__init__.py"):
+    pathlib.Path(name).write_text("age = 'new'")
+try:"""
+    Path("a.py").write_text(STAND_IN.replace("\ntry:", lines))
+    flags = ["--env-ids", "tasks:A", "--workers", 1]
+    assert command_line(tools, "sweep", "--commands", "python a.py", *flags) == 0
+    assert [line.split()[-3:] for line in summaries()] == [["old"] * 3] * 3
+
+
+TASK = """
+import gymnasium, toy_envs, pay
+gymnasium.register("Mine-v0", toy_envs.Toy, kwargs=dict(length=1, scale=0, offset=pay.PAY))
+"""
+
+
+@pytest.mark.usefixtures("forked_jobs")
+def test_an_edit_of_the_task_gets_new_runs_and_a_group_of_its_own(capsys):
+    Path("my_task.py").write_text(TASK)
+    command = shlex.join(["python", str(ROOT / "distppo_quantile.py"), *tiny_flags()[:-2]])
+    for pay in (1, 100):
+        Path("pay.py").write_text(f"PAY = {pay}")
+        flags = ["--env-ids", "my_task:Mine-v0", "--num-seeds", 1]
+        assert command_line(tools, "sweep", "--commands", command, *flags) == 0
+    assert command_line(tools, "compare", "runs/sweep") == 0
+    rows = [line.split(",") for line in Path("comparison/table.csv").read_text().splitlines()[1:]]
+    assert sorted(row[3] for row in rows) == ["1.0", "100.0"]
+    assert all(row[0].startswith("task_code=") for row in rows)

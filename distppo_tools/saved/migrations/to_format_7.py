@@ -2,6 +2,7 @@
 
 import math
 
+from ...interface import is_risky
 from .to_format_6 import NARROWING
 
 
@@ -11,6 +12,8 @@ def upgrade(checkpoint: dict) -> dict:
     annealed = args.get("anneal_lr", True)  # it moved the entropy bonus and the noise too
     args["anneal_ent"] = annealed
     args["std_decay"] = NARROWING if annealed else 0.0
+    args["barrier_coef"] = 0.01 if is_risky(args) else 0.0
+    args["novelty_coef"] = 0.0
     args["observation_clip"] = "hard" if facts.get("hard_clip") else "soft"
     checkpoint["progress"] = 1 - checkpoint["annealing"]
 
