@@ -85,8 +85,8 @@ class Args:
     """parallel environments; fitted: 32, or 16 in a short run"""
     num_steps: int = 64
     """steps of each environment in a rollout"""
-    num_minibatches: int = 4
-    """gradient steps in an epoch; with a core, at most one for each sequence"""
+    num_minibatches: int | None = None
+    """gradient steps in an epoch, with a core at most one for each sequence; fitted: 4"""
     update_epochs: int | None = None
     """passes over each rollout; fitted: 4, or 8 in a short run with discrete actions"""
     learning_rate: float = 3e-3
@@ -135,30 +135,24 @@ class Args:
     """keep the CVaR at or above this, in reward units (tools)"""
     cvar_frontier: bool = False
     """train for all limits at once, and pick one afterwards (tools)"""
+    cvar_options: str = "{}"
+    """JSON object that changes constants of that method; see distppo_tools/cvar/settings.py"""
 
     # Departures from textbook PPO
     tail_coef: float = 1.0
     """weight of the loss that keeps rare outcomes in the tails; 0 is plain quantile regression"""
     advantage_memory: int = 10
     """rollouts over which the advantages' std is averaged; 1 is off"""
-    return_memory: int = 10
-    """rollouts that the statistics of the return cover; 0 is the whole run"""
-    first_step_share: float = 0.05
-    """least share of the critics' loss that goes to episodes' first steps; 0 is off"""
     anneal_ent: bool = True
     """lower the entropy bonus and the barrier linearly to zero"""
     std_decay: float = 1.5
     """over the run, the log std of Box actions falls by this, besides what it learns; 0 is off"""
-    bounds_coef: float = 0.01
-    """weight of a penalty on Box actions whose mean is out of bounds; 0 is off"""
     barrier_coef: float = 0.01
     """weight of a log barrier that keeps discrete actions from dying out; 0 is off"""
     novelty_coef: float | None = None
     """weight of a pull towards unusual states, which falls to zero; fitted: 0.2; 0 is off"""
     noise_correlation: float = 0.0
     """of a Box action's noise from one step to the next, in training; 0 is independent"""
-    observation_clip: Literal["soft", "hard"] = "soft"
-    """soft compresses outliers among the standardised inputs; hard is the usual clip at 10"""
     settle_observations: float = 0.2
     """after this share of the run, an input's statistics may only widen; 1 is off"""
 
@@ -249,6 +243,7 @@ class FittedArgs(Args):
     """Tells a type checker that fit_defaults has filled these in."""
 
     num_envs: int
+    num_minibatches: int
     update_epochs: int
     gamma: float
     gae_lambda: float
@@ -259,7 +254,7 @@ class FittedArgs(Args):
 def fit_defaults(args: Args, task: Task) -> FittedArgs:
     """All that is chosen from the task. It happens once, and the run prints the result."""
     chosen: dict = dict(num_envs=32, update_epochs=4, gamma=0.99, gae_lambda=0.95, vf_coef=0.5)
-    chosen |= dict(novelty_coef=0.2, eval_episodes=EVAL_EPISODES)
+    chosen |= dict(num_minibatches=4, novelty_coef=0.2, eval_episodes=EVAL_EPISODES)
     is_control = isinstance(task.action_space, spaces.Box)
     if is_control and task.time_limit:
         chosen |= fit_horizon(task.time_limit)
@@ -379,7 +374,6 @@ class Targets:
     advantages: Tensor  # [T, N]
     returns: Tensor  # [T, N, P], in the critics' units
     old_predictions: Tensor  # [T, N, C, K], around which each critic is clipped
-    critic_weights: Tensor  # [T, N]
 
 
 @torch.no_grad()
@@ -405,8 +399,7 @@ def make_targets(agent: Agent, rollout: Rollout, next_features: Tensor) -> tuple
 
     # They predict (return - mean) / std, so that no loss or clip depends on the unit of reward.
     old_units = agent.units()
-    memory = args.return_memory * returns.numel()  # early returns can be far larger than later ones
-    agent.return_stats.update(returns[valid].flatten(), memory or math.inf)
+    agent.return_stats.update(returns[valid].flatten())
     mean, std = agent.units()
     returns = ((returns - mean) / (std or 1)).float()  # the std is 0 until the first reward
     popart(agent.critics, old_units, (mean, std))
@@ -423,7 +416,6 @@ def make_targets(agent: Agent, rollout: Rollout, next_features: Tensor) -> tuple
         advantages=advantages.float(),
         returns=returns,
         old_predictions=agent.critics(rollout.features),
-        critic_weights=critic_weights(valid, rollout.time == 0, args.first_step_share),
     )
     return targets, logs
 
@@ -466,7 +458,7 @@ def ppo_loss(
     plain, clipped, moved = agent.critics.losses(new, targets.old_predictions, targets.returns)
     value = value_loss(plain, clipped, args.vf_clip_reduction)
 
-    losses = (surrogate - bonus) * rollout.valid + args.vf_coef * value * targets.critic_weights
+    losses = (surrogate - bonus + args.vf_coef * value) * rollout.valid
 
     # Any term [T, N] that you add here is logged under train/.
     terms = {
@@ -570,12 +562,6 @@ def novelty_advantages(features: Tensor, rollout: Rollout, gamma: float, lam: fl
     rewards = novelty[1:] - novelty[1:].mean()
     sums = gae(rewards, torch.zeros_like(novelty), rollout.done, rollout.done, gamma, lam)
     return F.layer_norm(sums * rollout.valid, sums.shape)
-
-
-def critic_weights(valid: Tensor, first: Tensor, share: float) -> Tensor:
-    """First steps are rare, but they predict the whole episode, so they get at least this share."""
-    weight = share * valid.sum() / first.sum().clamp(min=1)
-    return torch.where(first, weight.clamp(min=1), valid)
 
 
 def policy_loss(log_ratio: Tensor, advantages: Tensor, clip_coef: float) -> Tensor:
@@ -792,8 +778,6 @@ class Agent(nn.Module):
             bonus = bonus + self.args.barrier_coef * self.actions.log_barrier(outputs)
         if self.args.anneal_ent:
             bonus = (1 - self.progress) * bonus
-        if isinstance(self.actions, BoxActions):
-            bonus = bonus - self.args.bounds_coef * self.actions.overshoot(outputs)
         return bonus
 
     def objective(self, advantages: Tensor, rollout: Rollout, features: Tensor) -> Tensor:
@@ -1187,11 +1171,10 @@ class BoxActions(nn.Module):
         self.noise_offset = 0.0  # see Agent.anneal
         self.bounds = np.array([space.low, space.high], float).reshape(2, -1)
         huge = 1e30 if space.low.dtype.kind == "f" else 2**31 - 1  # a bound that stands for none
-        bounded = (abs(self.bounds) < huge).all(0)
-        low, high = np.where(bounded, self.bounds, [[-1], [1]])
+        self.bounded = (abs(self.bounds) < huge).all(0)
+        low, high = np.where(self.bounded, self.bounds, [[-1], [1]])
         self.center = ((high + low) / 2).clip(*self.bounds)
         self.radius = (high - low) / 2
-        self.bounded: Tensor = nn.Buffer(torch.tensor(bounded), persistent=False)
 
     def sample(self, outputs: Tensor, greedy: bool) -> Tensor:
         policy = self.distribution(outputs)
@@ -1200,11 +1183,6 @@ class BoxActions(nn.Module):
     def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         policy = self.distribution(outputs)
         return policy.log_prob(actions).sum(-1), policy.entropy().sum(-1)
-
-    def overshoot(self, outputs: Tensor) -> Tensor:
-        """Beyond a bound all actions are clipped alike, so no reward would pull a mean back."""
-        excess = (self.squash(self.distribution(outputs).mean).abs() - 1).relu()
-        return (excess.square() * self.bounded).sum(-1)
 
     def for_envs(self, samples: Array) -> Array:
         scaled = self.center + self.radius * self.squash(torch.from_numpy(samples)).numpy()
@@ -1327,7 +1305,7 @@ class PartEncoder(nn.Module):
         if self.choices is not None:
             x = self.choices.squash(x.flatten(1).long() - self.starts)
         elif self.stats is not None:
-            x = self.standardize(x, self.stats)
+            x = self.clip(self.standardize(x, self.stats))
         elif self.image:
             budget = self.args.image_memory * 2**30 / self.ACTIVATION_BYTES
             if torch.is_grad_enabled() and x.nbytes > budget:
@@ -1347,16 +1325,13 @@ class PartEncoder(nn.Module):
     def standardize(self, x: Tensor, stats: RunningStats) -> Tensor:
         # The tiny terms keep a constant input at 0, in any unit.
         std = (stats.variance + 1e-24 * stats.mean**2).sqrt() + 1e-37
-        z = (x - stats.mean) / std.where(stats.count > 0, 1)
-        if self.args.observation_clip == "hard":
-            return z.clamp(-10, 10)
-        # Nearly linear up to 5 std. A hard clip would make all rare values look alike.
-        return 5 * torch.asinh(z.clamp(-1000, 1000).float() / 5)
+        return (x - stats.mean) / std.where(stats.count > 0, 1)
+
+    def clip(self, z: Tensor) -> Tensor:
+        return z.clamp(-10, 10)
 
     def without_outliers(self, samples: Tensor, stats: RunningStats) -> Tensor:
         """One outlier must not flatten an input for good, so it counts as 100 std at most."""
-        if self.args.observation_clip == "hard":
-            return samples
         has_varied = stats.variance > (1e-12 * stats.mean) ** 2
         reach = torch.where(has_varied, 100 * stats.variance.sqrt(), math.inf)
         return samples.to(reach).clamp(stats.mean - reach, stats.mean + reach)
@@ -1429,7 +1404,8 @@ class ImageEncoder(nn.Module):
             images = F.pad(images, self.padding)
         features = self.layers(images.contiguous(memory_format=torch.channels_last)).flatten(1)
         # At a fixed size, or the next layer's biases would outweigh a dim image.
-        return F.normalize(features) * (0.25 * math.sqrt(features.shape[1]))
+        size = features.norm(dim=1, keepdim=True).clamp(min=1e-12)
+        return features * (0.25 * math.sqrt(features.shape[1]) / size)
 
 
 @dataclass
@@ -1681,9 +1657,9 @@ EVALUATION_STREAM = 2
 CALLBACK_FLAGS = ["resume", "init_from", "eval_every", "capture_video", "track"]
 CALLBACK_FLAGS += ["cvar_limit", "cvar_frontier"]
 RANGES = {
-    (0, math.inf): "seed ent_coef vf_coef return_memory std_decay bounds_coef tail_coef",
+    (0, math.inf): "seed ent_coef vf_coef std_decay tail_coef",
     (0, 1000): "barrier_coef novelty_coef",
-    (0, 1): "gamma gae_lambda first_step_share settle_observations",
+    (0, 1): "gamma gae_lambda settle_observations",
     (0, 0.9999): "noise_correlation",
     (0, 10**7): "eval_episodes",
     (1e-30, math.inf): "learning_rate clip_coef max_grad_norm target_kl clip_range_vf initial_std",
@@ -1736,7 +1712,7 @@ def check_args(args: Args) -> None:
     """tyro checks the types and choices of flags, but a Python caller has only this."""
     for name, hint in setting_types().items():
         value = getattr(args, name)
-        if name.endswith("env_kwargs"):
+        if name.endswith(("env_kwargs", "cvar_options")):
             setattr(args, name, as_json_object(name, value))
         elif hint == tuple[str, ...]:
             setattr(args, name, (value,) if isinstance(value, str) else tuple(value))

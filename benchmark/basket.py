@@ -4,8 +4,11 @@ Tune on two thirds of them, with --tuning. The others judge, and must have no pa
 """
 
 import io
+import shlex
 import tempfile
 from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +28,7 @@ class Task(NamedTuple):
     good: float  # what scores 1
 
 
+FIRST_TUNING_SEED = 101
 TUNING = {
     "CartPole-v1": Task(50_000, 22, 500),
     "Acrobot-v1": Task(50_000, -500, -80),
@@ -59,50 +63,58 @@ def returns(label: str, tasks: dict[str, Task], results: Path = RESULTS) -> Arra
     )
 
 
-def score(found: Array, tasks: dict[str, Task]) -> statistics.Estimate:
-    """The interquartile mean of the normalised returns."""
+def normalised(found: Array, tasks: dict[str, Task]) -> Array:
     _, random, good = np.array(list(tasks.values())).T[..., None]
-    return statistics.interquartile_mean(list((found - random) / (good - random)))
+    return (found - random) / (good - random)
+
+
+def score(found: Array, tasks: dict[str, Task]) -> statistics.Estimate:
+    return statistics.interquartile_mean(list(normalised(found, tasks)))
+
+
+def run(script: Path, label: str, flags: str, env_id: str, seed: int, results: Path) -> None:
+    """One run, unless this code has finished it with these flags."""
+    path = results / "basket.jsonl"
+    record = {"name": f"{label} {env_id} {seed}", "label": label, "task": env_id, "flags": flags}
+    record["script_hash"] = code_hash(script.read_text("utf-8"))
+    if record.items() <= read_suite(path).get(record["name"], {}).items():
+        return
+    module = import_file(script)
+    steps = (TUNING | JUDGING)[env_id].steps
+    given = tyro.cli(module.Args, args=shlex.split(flags))
+    args = replace(given, env_id=env_id, total_timesteps=steps, seed=seed, device="cpu")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        redirect_stdout(io.StringIO()) as out,
+        redirect_stderr(out),
+    ):
+        mean = module.train(replace(args, run_dir=folder, eval_episodes=64))["eval"]["mean"]
+    add_to_suite(path, record | {"mean": mean})
+    print(record["name"], mean, flush=True)
 
 
 def main(
     script: Path = ROOT / "distppo_quantile.py",
     label: str = "defaults",
+    flags: str = "",
     tuning: bool = False,
     seeds: int = 5,
     results: Path = RESULTS,
 ) -> None:
-    """Score a script's defaults. Runs that this code has finished under this label are skipped.
+    """Score one setting of a script.
 
     Args:
         script: a script, or a changed or earlier copy of one; it is executed
         label: its name in basket.jsonl
-        tuning: run the tasks for tuning, and not those that judge
+        flags: for the script, as in --flags="--core none"
+        tuning: run the tasks and seeds for tuning, and not those that judge
         seeds: runs of each task
         results: where basket.jsonl goes
     """
-    module = import_file(script)
-    origin = {"label": label, "script_hash": code_hash(script.read_text("utf-8"))}
     tasks = TUNING if tuning else JUDGING
-    for seed in range(1, seeds + 1):
-        for env_id, task in tasks.items():
-            run = origin | {"name": f"{label} {env_id} {seed}", "task": env_id}
-            if not run.items() <= read_suite(results / "basket.jsonl").get(run["name"], {}).items():
-                settings = dict(
-                    env_id=env_id,
-                    total_timesteps=task.steps,
-                    seed=seed,
-                    eval_episodes=64,
-                    device="cpu",
-                )
-                with (
-                    tempfile.TemporaryDirectory() as folder,
-                    redirect_stdout(io.StringIO()) as out,
-                    redirect_stderr(out),
-                ):
-                    mean = module.train(module.Args(**settings, run_dir=folder))["eval"]["mean"]
-                add_to_suite(results / "basket.jsonl", run | {"mean": mean})
-                print(run["name"], mean, flush=True)
+    first = FIRST_TUNING_SEED if tuning else 1
+    for seed, env_id in product(range(first, first + seeds), tasks):
+        run(script, label, flags, env_id, seed, results)
     print("score {:.2f} ({:.2f} to {:.2f})".format(*score(returns(label, tasks, results), tasks)))
 
 

@@ -30,9 +30,10 @@ def by_return(env_id: str, steps: float, random: float, good: float, **settings:
 def by_tail(name: str, steps: float, cvar: float, **settings: object) -> Task:
     """1 less the relative error of the predicted CVaR. The actions do not matter in these tasks."""
     given = dict(env_id=f"benchmark.envs:{name}-v0", total_timesteps=steps, gamma=1.0, **settings)
-    return Task(given, lambda result: 1 - abs(result["predicted_cvar"] / cvar - 1))
+    return Task(given, lambda result: max(0, 1 - abs(result["predicted_cvar"] / cvar - 1)))
 
 
+RARE: dict = dict(core="none", num_envs=32, update_epochs=4)
 TASKS = {
     "Acrobot": by_return("Acrobot-v1", 5e4, -500, -80),
     "LunarLander": by_return("LunarLander-v3", 6e4, -180, 250),
@@ -40,6 +41,7 @@ TASKS = {
     "Switch": by_return(
         "benchmark.envs:Switch-v0", 4e4, 0.25, 1, num_envs=16, eval_env_kwargs={"after": 0}
     ),
+    "RareRuin": by_return("benchmark.envs:RareRuin-v0", 1e5, 1, 0, **RARE, eval_env_kwargs={"odds": 1e18}),
     "Hopper": by_return("Hopper-v5", 1e5, 15, 1500),
     "HalfCheetah": by_return("HalfCheetah-v5", 6e4, -280, 1500),
     "InvertedDoublePendulum": by_return("InvertedDoublePendulum-v5", 1e5, 50, 9350),
@@ -58,14 +60,10 @@ class Departure(NamedTuple):
 
 DEPARTURES = {
     "novelty": Departure({"novelty_coef": 0.0}, DISCRETE + CONTROL),
-    "bounds": Departure({"bounds_coef": 0.0}, CONTROL),
     "settle": Departure({"settle_observations": 1.0}, CONTROL),
     "barrier": Departure({"barrier_coef": 0.0}, ("Switch",)),
-    "anneal": Departure({"anneal_ent": False}, (*DISCRETE, "Switch")),
-    "first steps": Departure({"first_step_share": 0.0}, (*TAILS, "LunarLander")),
-    "soft clip": Departure({"observation_clip": "hard"}, CONTROL),
-    "advantage memory": Departure({"advantage_memory": 1}, DISCRETE),
-    "return memory": Departure({"return_memory": 0}, (*TAILS, *CONTROL)),
+    "anneal": Departure({"anneal_ent": False}, (*DISCRETE, *CONTROL, "Switch")),
+    "advantage memory": Departure({"advantage_memory": 1}, (*DISCRETE, "RareRuin")),
     "tail": Departure({"tail_coef": 0.0}, (*TAILS, "LunarLander")),
     "std decay": Departure({"std_decay": 0.0}, CONTROL),
     "horizon": Departure({"gamma": 0.99, "gae_lambda": 0.95}, CONTROL),

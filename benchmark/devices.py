@@ -8,15 +8,9 @@ import numpy as np
 import torch
 import tyro
 
-from benchmark.measure import origin, train_quietly
+from benchmark.measure import load_script, origin, train_quietly
 from benchmark.storage import RESULTS, save
 
-ATARI = dict(
-    env_kwargs='{"frameskip": 1}',
-    env_wrappers=("benchmark.envs.wrappers:atari",),
-    num_envs=8,
-    num_steps=128,
-)
 CASES: dict[str, dict] = {
     "CartPole": {},
     "Pendulum": dict(env_id="Pendulum-v1"),
@@ -24,7 +18,7 @@ CASES: dict[str, dict] = {
     "CartPole, width 256": dict(hidden_size=256),
     "CartPole, 256 environments": dict(num_envs=256),
     "MinAtar Breakout": dict(env_id="benchmark.envs.grids:MinAtar/Breakout-v1"),
-    "Atari Pong": dict(env_id="ale_py:ALE/Pong-v5", **ATARI),
+    "Atari Pong": dict(env_id="ale_py:ALE/Pong-v5", native_envs=True, num_envs=8),
 }
 
 
@@ -39,8 +33,16 @@ def speed(device: str, updates: int, settings: dict) -> float:
         marks.append((step, time.perf_counter()))
         return len(marks) > updates
 
-    train_quietly("quantile", mark, device=device, clip_range_vf=0.2, **settings)
+    train_quietly(
+        "quantile", mark, device=device, clip_range_vf=0.2, total_timesteps=1e9, **settings
+    )
     return median(steps / seconds for steps, seconds in np.diff(marks, axis=0).tolist())
+
+
+def chosen_device(settings: dict) -> str:
+    script = load_script("quantile")
+    args = script.Args(total_timesteps=1e9, **settings)
+    return script.fit_defaults(args, script.read_task(args)).device
 
 
 def main(updates: int = 3, repeats: int = 3, results: Path = RESULTS) -> None:
@@ -51,13 +53,14 @@ def main(updates: int = 3, repeats: int = 3, results: Path = RESULTS) -> None:
         repeats: runs on each device; the median is kept
         results: where devices.json goes
     """
-    table = {}
+    table: dict = {}
     for name, settings in CASES.items():
         rounds = [
             {device: speed(device, updates, settings) for device in ("cpu", "cuda")}
             for _ in range(repeats)
         ]
         table[name] = {device: median(speeds[device] for speeds in rounds) for device in rounds[0]}
+        table[name]["auto"] = chosen_device(settings)
         print(name, table[name], flush=True)
     save(
         results / "devices.json",

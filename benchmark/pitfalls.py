@@ -177,9 +177,11 @@ def measure(pitfall: Pitfall, wrong: bool, seed: int, **changes: object) -> Figu
         suppress(module.TrainingError),
         np.errstate(invalid="ignore"),
     ):
-        result = module.train(module.Args(**pitfall.settings | changes, seed=seed, run_dir=folder))[
-            "eval"
-        ]
+        result = module.train(
+            module.Args(
+                **{"update_epochs": 4} | pitfall.settings | changes, seed=seed, run_dir=folder
+            )
+        )["eval"]
         if all(weight.isfinite().all() for weight in seen["last"][0].parameters()):
             figures |= {"return": result["mean"], "predicted mean": result["predicted_mean"]}
             figures["predicted std"] = result.get("predicted_std")

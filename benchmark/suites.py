@@ -1,8 +1,6 @@
 """Every training run behind the docs, as the command that a user would type."""
 
-import json
 import re
-import shlex
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -55,95 +53,38 @@ def results(suite: str, case: str, script: str) -> list[dict]:
     return [result for job in chosen if (result := job.result(RESULTS / suite))]
 
 
-def ours(name: str, **kwargs: object) -> str:
-    """The flags that select one of the environments in benchmark.envs."""
-    return (
-        f"--env-id benchmark.envs:{name}-v0"
-        + f" --env-kwargs {shlex.quote(json.dumps(kwargs))}" * bool(kwargs)
-    )
+def ours(name: str) -> str:
+    """The flags that select one of the vector forms in benchmark.envs."""
+    return f"--env-id benchmark.envs:{name}-v0 --native-envs"
 
 
 DISTRIBUTIONAL, MODES = ("quantile", "categorical"), ("modes",)
 MAIN = "--clip-range-vf 0.2 --twin-critics"
 
 
-CONTROL = {
-    "Acrobot-v1": "1e5",
-    "LunarLander-v3": "5e5",
-    "Taxi-v4": "2e5",
-    "popgym:popgym-RepeatPreviousEasy-v0": "2e5",
-    "InvertedPendulum-v5": "1e5",
-    "InvertedDoublePendulum-v5": "2e5",
-    "MountainCarContinuous-v0": "2e5",
-    "minigrid:MiniGrid-DoorKey-5x5-v0": "1e5",
-}
+ACROBOT = "--env-id Acrobot-v1 --total-timesteps 5e4"
+MOUNTAIN_CAR = "--env-id MountainCarContinuous-v0 --noise-correlation 0.97"
 
 
 def basics() -> list[Job]:
-    """No flags but the task's; and the main job in each script."""
-    suite = jobs({"CartPole-v1": ""}, ("quantile",), seeds=20) + jobs(
-        {"main": MAIN}, tuple(SCRIPTS), seeds=1
-    )
-    for env_id, steps in CONTROL.items():
-        flags = f"--env-id {env_id} --total-timesteps {steps}"
-        suite += jobs({env_id: flags}, ("quantile",), seeds=3 if env_id.endswith("v5") else 5)
-    return suite
+    """The main job in each script, and two tasks on which an unlucky seed never finds the goal."""
+    suite = jobs({"CartPole": MAIN}, tuple(SCRIPTS))
+    suite += jobs({"Acrobot": ACROBOT}, ("quantile",), seeds=20)
+    return suite + jobs({"MountainCarContinuous": MOUNTAIN_CAR}, ("quantile",), seeds=5)
 
 
 CORES = ("lstm", "gru", "ssm", "lru", "attention")
-RECALL = "--gae-lambda 0.8 --num-envs 16 --num-steps 256 --eval-episodes 200"
-EVERY_CORE = "--gae-lambda 0.8 --num-steps 128 --update-epochs 2 --eval-episodes 100"
-EASY = [
-    *(
-        "Autoencode",
-        "Battleship",
-        "Concentration",
-        "CountRecall",
-        "HigherLower",
-        "MineSweeper",
-        "MultiarmedBandit",
-    ),
-    *(
-        "RepeatFirst",
-        "RepeatPrevious",
-        "PositionOnlyCartPole",
-        "VelocityOnlyCartpole",
-        "NoisyPositionOnlyCartPole",
-    ),
-]
+EVERY_CORE = "--gae-lambda 0.8 --num-steps 128 --num-envs 16 --update-epochs 2 --eval-episodes 100"
+EASY = ("Autoencode", "RepeatPrevious", "NoisyPositionOnlyCartPole")
 
 
 def popgym() -> list[Job]:
-    """Every core on POPGym's Easy tasks with discrete actions."""
-    cases = {
-        f"{task} {core}": (
-            f"--env-id popgym:popgym-{task}Easy-v0 {EVERY_CORE} --total-timesteps 1e6 --core {core}"
-        )
-        for task, core in product(EASY, CORES)
-    }
+    """Every core on three of POPGym's Easy tasks."""
+    cases = {}
+    for task, core in product(EASY, CORES):
+        flags = f"--env-id popgym:popgym-{task}Easy-v0 --total-timesteps 4e5"
+        cases[f"{task} {core}"] = f"{flags} {EVERY_CORE} --core {core}"
     return jobs(cases, MODES, seeds=1)
-
-
-# For each task: its flags, its steps and its seeds.
-LOOKUPS = {
-    "AutoencodeEasy": ("--env-id popgym:popgym-AutoencodeEasy-v0", 500_000, 3),
-    "AutoencodeMedium": ("--env-id popgym:popgym-AutoencodeMedium-v0", 1_000_000, 3),
-    "RepeatPreviousMedium": ("--env-id popgym:popgym-RepeatPreviousMedium-v0", 1_000_000, 3),
-    "CountRecallEasy": ("--env-id popgym:popgym-CountRecallEasy-v0", 2_000_000, 1),
-    "ConcentrationEasy": ("--env-id popgym:popgym-ConcentrationEasy-v0", 2_000_000, 1),
-    "a cue 200 steps back": (ours("DelayedCue", delay=200), 300_000, 3),
-    "CartPole": ("--env-id CartPole-v1", 200_000, 3),
-}
-
-
-def attention() -> list[Job]:
-    return [
-        job
-        for case, (task, steps, seeds) in LOOKUPS.items()
-        for job in jobs(
-            {case: f"{task} --core attention {RECALL} --total-timesteps {steps}"}, MODES, seeds
-        )
-    ]
 
 
 CLIFF = (
@@ -165,21 +106,33 @@ RISKS: dict[str, tuple[float, str, tuple[float, ...]]] = {
     "Trade": (0.05, "1e6", (-500,)),
     "Insure": (0.05, "6e5", (-10,)),
     "Carry": (0.05, "6e5", (-10,)),
+    "Dive": (0.05, "4e5", (0,)),
+    "Harvest": (0.05, "6e5", (-6,)),
 }
+UNTUNED = ("Dive", "Harvest")  # every other task has had a part in tuning, or in checking a change
+
+
+def limited(name: str, steps: str, limit: float) -> list[Job]:
+    """Two seeds of the quantile script and one of the categorical; on Insure, one more."""
+    task = CLIFF if name == "CliffWalking" else ours(name)
+    flags = f"{task} --cvar-alpha {RISKS[name][0]} --total-timesteps {steps} --cvar-limit {limit}"
+    case = {f"{name} {steps} {limit}": flags}
+    runs = jobs(case, ("quantile",), 3 if name == "Insure" else 2) + jobs(case, ("categorical",), 1)
+    return [job._replace(limits=(limit,)) for job in runs]
 
 
 def cvar() -> list[Job]:
-    """No flags but the task's. A case is a task, then its limit or `frontier`."""
-    frontier = f"{ours('Venture')} --cvar-alpha 0.2 --total-timesteps 2e6 --cvar-frontier"
-    suite = [
-        job._replace(limits=LIMITS) for job in jobs({"Venture frontier": frontier}, DISTRIBUTIONAL)
-    ]
-    for name, (alpha, steps, limits) in RISKS.items():
-        task = f"{CLIFF if name == 'CliffWalking' else ours(name)} --cvar-alpha {alpha}"
+    """No flags but the task's. A case is a task, its steps, and its limit or `frontier`."""
+    flags = f"{ours('Venture')} --cvar-alpha 0.2 --total-timesteps 2e6 --cvar-frontier"
+    case = {"Venture 2e6 frontier": flags}
+    frontier = jobs(case, ("quantile",), 2) + jobs(case, ("categorical",), 1)
+    suite = [job._replace(limits=LIMITS) for job in frontier]
+    for name, (_, steps, limits) in RISKS.items():
         for limit in limits:
-            case = {f"{name} {limit}": f"{task} --total-timesteps {steps} --cvar-limit {limit}"}
-            suite += [job._replace(limits=(limit,)) for job in jobs(case, DISTRIBUTIONAL)]
-    return [job for job in suite if job.script == "quantile" or job.seed == 1]
+            suite += limited(name, steps, limit)
+        if name == "Insure":
+            suite += limited(name, "2e6", limit)
+    return suite
 
 
 def arms(
@@ -196,19 +149,16 @@ def arms(
 
 def mechanisms() -> list[Job]:
     """Each on the ground where it should win."""
-    noisy = {f"noise {x}": f"{study.noisy_cartpole(x)} {study.SMALL}" for x in study.NOISES}
     return [
         *arms({"overfitting": study.OVERFITTING}, study.CLIPPING),
-        *arms({"exact values": f"{study.TASKS['FrozenLake'].flags} {study.SMALL}"}, study.TWINS),
-        *arms(noisy, study.DISTRIBUTIONS),
+        *arms({"exact values": f"--env-id FrozenLake-v1 {study.SMALL}"}, study.TWINS),
         *arms({"rare loss": f"{study.RARE} {study.SMALL}"}, study.LOSSES),
     ]
 
 
 MUJOCO = ("HalfCheetah", "Hopper", "Walker2d")
 # As Tianshou's; they leave training as it is.
-TESTS = "--eval-every 5e4 --eval-episodes 10 --eval-greedy"
-GAMES = ("Breakout", "Asterix", "SpaceInvaders")
+TESTS = "--eval-every 1e5 --eval-episodes 10 --eval-greedy"
 
 
 def mujoco() -> list[Job]:
@@ -217,33 +167,15 @@ def mujoco() -> list[Job]:
     )
 
 
-def pixels() -> list[Job]:
-    """Images and masks."""
-    taxi = (
-        "--env-id Taxi-v4 --core none --total-timesteps 4e5 --learning-rate 3e-3 --gae-lambda 0.9"
-    )
-    masks = {"Taxi": taxi, "Taxi unmasked": f"{taxi} --no-action-masks"}
-    games = {
-        f"{game}, default flags": f"--env-id benchmark.envs.grids:MinAtar/{game}-v1"
-        for game in GAMES
-    }
-    return jobs(masks | games, ("quantile",), seeds=2)
-
-
 SUITES: dict[str, list[Job]] = {
     "basics": basics(),
     "popgym": popgym(),
-    "attention": attention(),
     "cvar": cvar(),
-    "pixels": pixels(),
-    "critics": arms(
-        {name: f"{task.flags} {study.SMALL}" for name, task in study.TASKS.items()}, study.CRITICS
-    ),
+    "critics": arms({name: task.flags for name, task in study.TASKS.items()}, study.CRITICS),
     "mechanisms": mechanisms(),
     "modes": arms(
         {name: f"{x} {study.RECALL}" for name, x in study.MEMORY_TASKS.items()},
         study.MODES,
-        study.MODE_SEEDS,
     ),
     "mujoco": mujoco(),
 }

@@ -60,7 +60,7 @@ def main() -> None:
         rules.__name__: best_constant(rules)
         for rules in (risky.Newsvendor, risky.Hedge, risky.Portfolio)
     }
-    simple = {rules.__name__: simple_rule(rules) for rules in (long.Trade, long.Insure, long.Carry)}
+    simple = {rules.__name__: simple_rule(rules) for rules in long.Long.__subclasses__()}
     save(
         RESULTS / "yardsticks.json",
         {"frontiers": frontiers, "constants": constants, "rules": simple},

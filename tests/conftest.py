@@ -1,6 +1,8 @@
 import gc
+import json
 import signal
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -9,7 +11,7 @@ import torch
 from forking import Forked
 from support import ALL, DISTRIBUTIONAL, short_name
 
-from distppo_tools.cvar import budget, selection
+from distppo_tools.cvar import agent, budget, settings
 from distppo_tools.experiments import jobs
 
 
@@ -51,7 +53,8 @@ def brief_selection(monkeypatch):
     """For a test that runs under a CVaR limit, and does not care how good the
     selected policy is.
     """
-    monkeypatch.setattr(selection, "ROUNDS", 2)
+    brief = partial(settings.CvarSettings, selection_rounds=2)
+    monkeypatch.setattr(agent, "read_settings", lambda _, text: brief(**json.loads(text)))
     monkeypatch.setattr(budget, "PROBE_STEPS", 8)
 
 

@@ -27,7 +27,7 @@ def make_vector(
 
 
 for module, names in {
-    exact: ["Endless", "Noise", "Switch"],
+    exact: ["Endless", "Noise", "Switch", "RareRuin"],
     memory: ["DelayedCue", "Bandit"],
     variants: ["CartPoleNoVel"],
 }.items():
@@ -50,6 +50,7 @@ for gamble in (exact.OneBet, exact.Venture, exact.HiddenLuck, exact.RareOutcome)
 for rules in (
     *(risky.FaintEdge, risky.Betting, risky.Newsvendor, risky.Machine, risky.Hedge),
     *(risky.Portfolio, risky.Forecast, long.Trade, long.Insure, long.Carry, memory.FirstSign),
+    *(long.Dive, long.Harvest),
 ):
     one, many = partial(batched.One, rules), partial(batched.Many, rules)
     register(rules.__name__, one, vector_entry_point=many, max_episode_steps=rules.length)

@@ -159,3 +159,19 @@ class Switch(Counted):
     def reward(self, action: int) -> float:
         self.steps_left -= 1
         return float(action == (self.cue + (self.steps_left < 0)) % 4) / self.length
+
+
+class RareRuin(Counted):
+    """A bet pays 1, but once in `odds` it loses three times what all those paid. Waiting pays 0."""
+
+    def __init__(self, odds: int = 2000) -> None:
+        super().__init__(8)
+        self.observation_space, self.action_space = spaces.Discrete(1), spaces.Discrete(2)
+        self.odds = odds
+
+    def observe(self) -> int:
+        return 0
+
+    def reward(self, action: int) -> float:
+        is_ruined = self.np_random.random() < 1 / self.odds
+        return action * (1 - 3 * self.odds * is_ruined) / self.length

@@ -1,7 +1,4 @@
-"""Risky tasks of 100 steps or more, in which one action hardly moves the tail.
-
-Each has a simple rule to beat.
-"""
+"""Risky tasks that are too long to solve exactly. Each has a simple rule to beat."""
 
 import numpy as np
 from gymnasium import spaces
@@ -114,3 +111,51 @@ class Carry(Long):
     def simple_rule(self, observations: Array) -> Array:
         """Hold less the more stress is seen."""
         return (0.35 - 0.25 * observations).clip(0, 1)
+
+
+class Dive(Long):
+    """On each of 40 days, dive to a depth from 0 to 1, and earn that much.
+
+    An accident costs 30. Its chance is 0.4% times the squared depth, and higher in a rough sea,
+    which is the state.
+    """
+
+    length = 40
+    observation_space, action_space = numbers(1), spaces.Box(0, 1, (1,))
+
+    def start(self, count: int, rng: np.random.Generator) -> Array:
+        return rng.normal(size=(count, 1))
+
+    def move(
+        self, t: Array, states: Array, actions: Array, rng: np.random.Generator
+    ) -> tuple[Array, Array, Array]:
+        depth = actions[:, 0]
+        accidents = rng.random(len(t)) < 0.004 * depth**2 * np.exp(states[:, 0])
+        return self.start(len(t), rng), depth - 30 * accidents, np.zeros(len(t), bool)
+
+    def simple_rule(self, observations: Array) -> Array:
+        """Stay shallower the rougher the sea is."""
+        return (0.4 - 0.3 * observations).clip(0, 1)
+
+
+class Harvest(Long):
+    """On each of 160 days, work 0 to 3 plots.
+
+    All pay the same: 0.1, plus a tenth of the forecast, which is the state, plus N(0, 1).
+    """
+
+    length = 160
+    observation_space, action_space = numbers(1), spaces.Discrete(4)
+
+    def start(self, count: int, rng: np.random.Generator) -> Array:
+        return rng.normal(size=(count, 1))
+
+    def move(
+        self, t: Array, states: Array, actions: Array, rng: np.random.Generator
+    ) -> tuple[Array, Array, Array]:
+        rewards = actions * rng.normal(0.1 + 0.1 * states[:, 0])
+        return self.start(len(t), rng), rewards, np.zeros(len(t), bool)
+
+    def simple_rule(self, observations: Array) -> Array:
+        """Work one plot after an ordinary forecast, and two after a good one."""
+        return np.digitize(observations[:, 0], [-0.5, 1])

@@ -13,29 +13,39 @@ from ..interface import (
     Agent,
     Args,
     Episodes,
+    FittedArgs,
     Logs,
     Rollout,
-    RunningStats,
     Script,
     Task,
     changed,
     extend,
 )
-from . import mixing, selection, verdict
-from .advantages import LEAST_SLOPE, LONG_LAMBDA, POLICY_LAMBDA, surprise_penalty, tail_advantages
+from . import advice, mixing, selection, verdict
+from .advantages import surprise_penalty, tail_advantages
 from .collector import CvarCollector, RiskRollout
 from .constraint import CvarConstraint
 from .inputs import RiskInputs
+from .settings import CvarSettings, read_settings
 
-# A tail needs new episodes more than new passes over old ones, and a precise critic that sees real
-# outcomes far ahead. A limit is on the plain sum.
-DEFAULTS = dict(num_envs=64, update_epochs=2, vf_coef=5.0, gamma=1.0, gae_lambda=0.9)
-DEFAULTS |= dict(novelty_coef=0.0)  # unusual states are where the tail is
-NARROWING_SHARE = 0.1  # the last share of a run; earlier, a quiet policy would stop learning
-ENTROPY_FLOOR = 0.3  # about one action in ten is not the favourite; also the weight of its bonus
-FLOOR_DECAY = 1.3  # over the run, so that the floor is gone in time for the last quarter
-ENTROPY_COEF = 0.02  # beside --ent-coef, since the first cautious policy is seldom the best
-LAST_ACTION_DECAY = 0.2  # of its weights in each update; what really helps is learned again
+
+def fit_defaults(script: Script, args: Args, task: Task, settings: CvarSettings) -> FittedArgs:
+    """A tail needs new episodes more than new passes over old ones, and a precise critic.
+
+    A limit is on the plain sum of the rewards. There is no pull towards unusual states, because
+    those are where the tail is.
+    """
+    chosen: dict = dict(num_envs=64, update_epochs=2, vf_coef=5.0, gamma=1.0, gae_lambda=0.9)
+    chosen |= dict(novelty_coef=0.0)
+    rollout = (args.num_envs or chosen["num_envs"]) * args.num_steps
+    epochs = args.total_timesteps / rollout * (args.update_epochs or chosen["update_epochs"])
+    chosen["num_minibatches"] = min(max(round(settings.gradient_steps / epochs), 4), 16)
+    if script.SCRIPT == "distppo_categorical":  # whose cross-entropy is larger than a pinball loss
+        del chosen["vf_coef"]
+    unset = {name: x for name, x in chosen.items() if getattr(args, name) is None}
+    fitted = script.fit_defaults(changed(args, unset | {"bootstrap_truncation": False}), task)
+    fitted.eval_episodes = args.eval_episodes  # None is as many as the verdict needs
+    return script.checked_size(fitted, task)
 
 
 def cvar_agent(script: Script) -> "type[CvarAgent]":
@@ -43,38 +53,29 @@ def cvar_agent(script: Script) -> "type[CvarAgent]":
     return extend(script.Agent, CvarAgent, script=script)
 
 
-class SteadyStats(RunningStats):
-    """The network sees its lead in std of the return. If that drifted, so would every input."""
-
-    def update(self, samples: Tensor, memory: float = math.inf, may_narrow: bool = True) -> None:
-        super().update(samples)
-
-
 class CvarAgent(Agent):
     script: Script
     EXTRA_INPUTS = RiskInputs.WIDTH
 
     def __init__(self, args: Args, task: Task) -> None:
-        unset = {name: x for name, x in DEFAULTS.items() if getattr(args, name) is None}
-        ends_at_limit = {"bootstrap_truncation": False}
-        fitted = self.script.fit_defaults(changed(args, unset | ends_at_limit), task)
-        fitted.eval_episodes = args.eval_episodes  # None is as many as the verdict needs
-        super().__init__(self.script.checked_size(fitted, task), task)
+        settings = read_settings(self.script, args.cvar_options)
+        super().__init__(fit_defaults(self.script, args, task, settings), task)
+        self.settings = settings
         self.Collector = extend(self.Collector, CvarCollector)
         self.inputs_class = RiskInputs
-        self.constraint = CvarConstraint(args.cvar_limit, args.cvar_alpha)
-        self.return_stats.__class__ = extend(self.script.RunningStats, SteadyStats)
+        self.constraint = CvarConstraint(args.cvar_limit, args.cvar_alpha, settings=settings)
         self.selection = selection.Selection()
         self.noise_offset = 0.0
         self.is_box = isinstance(task.action_space, spaces.Box)
 
     def risk_inputs(self) -> RiskInputs:
         std = self.return_stats.std
-        return self.inputs_class(self.args.gamma, self.task.time_limit, std, self.constraint.long)
+        detail = 1 - self.constraint.surprise_weight()
+        return self.inputs_class(self.args.gamma, self.task.time_limit, std, detail)
 
     def draws_pairs(self) -> bool:
         """Whether the policy has risk parameters to draw, and sees them."""
-        return bool(self.selection.pairs) and self.inputs_class is RiskInputs
+        return bool(self.selection.pairs) and self.inputs_class.SEES_PAIRS
 
     def objective(self, advantages: Tensor, rollout: Rollout, features: Tensor) -> Tensor:
         """The advantages of the return less its penalty. The critics learn the true return."""
@@ -84,23 +85,26 @@ class CvarAgent(Agent):
         arrays = vars(steps)
         rewards, done, risk, time = (arrays[x] for x in ("rewards", "done", "risk", "time"))
         gamma = self.args.gamma
-        aversion = risk[..., 1]
-        if self.constraint.long:
-            surprises = self.script.gae(rewards, values, done, done, gamma, 0.0) * arrays["valid"]
-            penalty = surprise_penalty(surprises, aversion, self.return_stats.std)
-            return self.mean_advantages(rollout, features, values, LONG_LAMBDA) - self.tensor(
-                penalty
-            )
+        settings = self.settings
+        weight = self.constraint.surprise_weight()
+
+        surprises = self.script.gae(rewards, values, done, done, gamma, 0.0) * arrays["valid"]
+        penalty = surprise_penalty(surprises, risk[..., 1], self.return_stats.std, settings.prize)
 
         # With one more row, for where the last step leads.
         needed = risk[..., 0] - arrays["discounted_return"]  # to reach v
         needed = np.vstack([needed, needed[-1] - gamma ** time[-1] * rewards[-1]])
         discount = gamma ** np.vstack([time, time[-1] + 1])
-        safety, chance = tail_advantages(self.script, needed, discount, (outcomes, probs), done)
+        lam = settings.shortfall_lambda
+        predicted = (outcomes, probs)
+        safety, chance = tail_advantages(self.script, needed, discount, predicted, done, lam)
+        aversion = (1 - weight) * risk[..., 1]
         # Divide by the objective's expected slope, or very averse episodes would outweigh all.
-        slope = 1 + aversion * (chance[:-1] + LEAST_SLOPE * self.args.cvar_alpha)
-        gain = self.mean_advantages(rollout, features, values, POLICY_LAMBDA)
-        return (gain + self.tensor(aversion * safety)) / self.tensor(slope)
+        slope = 1 + aversion * (chance[:-1] + settings.least_slope * self.args.cvar_alpha)
+
+        lam += weight * (settings.surprise_lambda - lam)
+        gain = self.mean_advantages(rollout, features, values, lam)
+        return gain / self.tensor(slope) + self.tensor(aversion * safety / slope - weight * penalty)
 
     def mean_advantages(
         self, rollout: Rollout, features: Tensor, values: Array, lam: float
@@ -117,19 +121,23 @@ class CvarAgent(Agent):
         # A short trace would take the critics' errors about the last action for advantages, and
         # lock a habit in. So its weights decay, though no faster than they can be learned.
         pace = (1 - progress) * min(1, self.args.learning_rate / self.script.Args.learning_rate)
-        self.encoder.weight.data[:, self.last_action] *= 1 - LAST_ACTION_DECAY * pace
+        self.encoder.weight.data[:, self.last_action] *= 1 - self.settings.last_action_decay * pace
 
     def set_noise(self) -> None:
         """Each random action can land in the tail, so all noise falls, but only at the end."""
-        late = max(0, 1 - (1 - self.progress) / NARROWING_SHARE)
+        late = max(0, 1 - (1 - self.progress) / self.settings.narrowing_share)
         self.noise_offset = -self.args.std_decay * late
+        # Noise that was held high must fall further.
+        self.actions.noise_offset = (1 + self.constraint.surprise_weight()) * self.noise_offset
+
+    def hold_noise(self) -> None:
+        """The surprise penalty would shrink a learned noise at once, and actions that hardly differ
+        show nothing. So as far as it counts, the noise goes back to --initial-std.
+        """
         if isinstance(self.actions, self.script.BoxActions):
-            # In long episodes the penalty would shrink the noise at once, and the rewards' own
-            # noise would hide what an action does. So it is not learned there, and falls twice as
-            # far.
-            held = self.constraint.long and self.args.std_decay > 0
-            self.actions.log_std.requires_grad_(not held)
-            self.actions.noise_offset = 2 * self.noise_offset if held else self.noise_offset
+            log_std = self.actions.log_std.data
+            initial = math.log(self.args.initial_std)
+            log_std += self.constraint.surprise_weight() * (initial - log_std)
 
     def policy(self, features: Tensor, allowed: Tensor) -> Tensor:
         outputs = super().policy(features, allowed)
@@ -140,9 +148,10 @@ class CvarAgent(Agent):
         bonus = super().exploration_bonus(outputs, entropy)
         if isinstance(self.actions, self.script.BoxActions):
             return bonus
-        floor = ENTROPY_FLOOR * max(0, 1 - FLOOR_DECAY * self.progress)
-        extra = ENTROPY_COEF * (1 - self.progress) * entropy
-        return bonus + extra + ENTROPY_FLOOR * entropy.clamp(max=floor)
+        weight = self.settings.entropy_floor
+        floor = weight * max(0, 1 - self.progress - self.settings.narrowing_share)
+        extra = self.settings.entropy_coef * (1 - self.progress) * entropy
+        return bonus + extra + weight * entropy.clamp(max=floor)
 
     def after_update(self, rollout: Rollout, episodes: Episodes) -> Logs:
         script = self.script
@@ -152,9 +161,11 @@ class CvarAgent(Agent):
         returns = episodes.discounted_returns
         constraint = self.constraint
         constraint.worst = float(returns.min(initial=constraint.worst))
-        constraint.track_lengths(episodes.lengths, self.args.total_timesteps, self.progress)
+        constraint.track_lengths(episodes.lengths)
+        self.hold_noise()
+        self.set_noise()
         std = self.return_stats.std
-        logs = constraint.steer(returns, risk, std, self.progress, script.sample_cvar)
+        logs = constraint.steer(returns, risk, std, script.sample_cvar)
         self.selection = selection.Selection([[constraint.threshold, constraint.aversion()]], [1.0])
         return logs | super().after_update(rollout, episodes)
 
@@ -176,15 +187,19 @@ class CvarAgent(Agent):
                 summary["frontier"] = selection.measure_frontier(self.script, self)
                 print(verdict.frontier_table(summary["frontier"]))
         worst = min([self.constraint.worst, *map(min, self.selection.returns)])
-        summary["eval"] = verdict.judge(self.script, self, worst)
-        verdict.explain(self.script, self, summary["eval"] or {})
+        result = summary["eval"] = verdict.judge(self.script, self, worst)
+        if result and self.args.cvar_limit is not None and self.draws_pairs():
+            result |= advice.price(self.script, self, result)
+        advice.explain(self.script, self, result or {})
         return summary
 
     def get_extra_state(self) -> dict:  # torch saves this with the weights
-        return {"constraint": asdict(self.constraint), "selection": vars(self.selection)}
+        constraint = asdict(self.constraint)
+        del constraint["settings"]  # they are among the run's
+        return {"constraint": constraint, "selection": vars(self.selection)}
 
     def set_extra_state(self, state: dict) -> None:
-        settings = {"limit": self.args.cvar_limit, "alpha": self.args.cvar_alpha}
-        self.constraint = CvarConstraint(**state["constraint"] | settings)
+        given = {"limit": self.args.cvar_limit, "alpha": self.args.cvar_alpha}
+        self.constraint = CvarConstraint(**state["constraint"] | given, settings=self.settings)
         self.selection = selection.Selection(**state["selection"])
         self.set_noise()  # which depends on the length of the episodes

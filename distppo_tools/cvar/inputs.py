@@ -14,11 +14,12 @@ LEAD_ZOOM = 16  # a lead is resolved finely up to a 16th of the returns' std, an
 @dataclass
 class RiskInputs:
     WIDTH = NUM_TICKS + NUM_BUMPS + 2
+    SEES_PAIRS = True
 
     gamma: float
     time_limit: int | None
     return_std: float
-    long: bool
+    detail: float  # of the lead and the countdown, which are only noise to the surprise penalty
 
     def __call__(self, time: Tensor, so_far: Tensor, risk: Tensor) -> Tensor:
         """[N], [N] and rows (v, k, ...) -> [N, WIDTH]."""
@@ -27,9 +28,8 @@ class RiskInputs:
         clock = time.clamp(max=horizon)  # training never shows a later time
         discount = self.gamma**clock
         # Steps left, on a log scale: a loss that two steps can make up may be final with one.
-        countdown = bumps((horizon - clock).clamp(min=1).log2() / 2 - 4, 1)[:, :NUM_TICKS]
-        if self.long:  # an input that does not matter only adds noise to the policy
-            countdown = 0 * countdown
+        steps_left = (horizon - clock).clamp(min=1)
+        countdown = self.detail * bumps(steps_left.log2() / 2 - 4, 1)[:, :NUM_TICKS]
         clocks = torch.stack([discount, clock / horizon], -1)
         return torch.cat([countdown, self.lead(so_far, risk, discount), clocks], -1).float()
 
@@ -39,10 +39,8 @@ class RiskInputs:
         Pires et al. 2025, arxiv.org/abs/2501.13028.
         """
         lead = (so_far - risk[:, 0]) / discount.clamp(min=1e-9) / (self.return_std or math.inf)
-        if self.long:  # which leaves one bump, whose height shows k
-            lead = 0 * lead
         # Finest near zero, and as high as the episode is averse: at k = 0, v does not matter.
-        return bumps((LEAD_ZOOM * lead).asinh(), 4) * risk[:, 1:2].log1p() / 3
+        return bumps((self.detail * LEAD_ZOOM * lead).asinh(), 4) * risk[:, 1:2].log1p() / 3
 
 
 def bumps(x: Tensor, blur: float) -> Tensor:

@@ -16,17 +16,12 @@ from .mixing import MIN_TAIL, SURE, Estimates, best_mix, frontier, frontier_ends
 if TYPE_CHECKING:
     from .agent import CvarAgent
 
-ROUNDS = 6
-COST = 0.5  # the steps of all rounds, as a share of those of training
-TAIL = 500  # episodes in the tail that all rounds should have, to tell ten pairs apart
-MOST_COST = 2.0  # what long episodes may raise the cost to for that
-LIMIT_PAIRS = 18  # at most, for one limit
-FRONTIER_PAIRS = 32  # and for a frontier, which has more ground to cover
-NEIGHBOURS = 6  # new pairs in each early round
-MAX_ROUND = 50_000  # episodes, since the checkpoint keeps every return
 WIDE = 512  # environments of a native vector form, which steps many for the price of a few
 FEW = 31  # environments, up to which their number stays as it is
 WORLDS = 45  # that Thompson sampling draws
+NEIGHBOURS = 6  # new pairs in each early round
+FIRST_STREAM = 10**9  # of random numbers; the verdict's are far below
+FRONTIER_STREAM = 2 * 10**9
 
 
 @dataclass
@@ -79,43 +74,38 @@ def play(
 
 
 def measure(script: Script, agent: "CvarAgent", episodes: int = 0) -> Selection | None:
-    """So many episodes, or by default COST.
+    """Play so many episodes, or by default as many as the settings allow.
 
-    The first round is even, and the others favour the likely best.
+    The first round gives each pair the same share, and the later ones favour the likely best.
     """
     args = agent.args
+    settings = agent.settings
     rng = np.random.default_rng(args.seed)
-    if not (pairs := agent.constraint.candidates(rng)):
+    pairs = agent.constraint.candidates(rng)
+    if not pairs:
         return None
     agent = widened(agent)
+    if not episodes:
+        length = play(script, agent, agent.selection, 16, FIRST_STREAM).lengths.mean()
+        affordable = settings.selection_cost * agent.global_step / length
+        episodes = int(min(affordable, settings.selection_episodes))
+    rounds = math.ceil(settings.selection_rounds)
+    count = episodes // rounds
+    measurable = max(1, int(2 * count * args.cvar_alpha / MIN_TAIL))  # pairs with half a tail each
+    pairs = pairs[: min(measurable, math.ceil(settings.selection_pairs))]
 
-    def affordable(like: Played) -> int:
-        trained = agent.global_step / like.lengths.mean()  # episodes
-        return min(
-            int(np.clip(TAIL / args.cvar_alpha, COST * trained, MOST_COST * trained) / ROUNDS),
-            MAX_ROUND,
-        )
-
-    count = episodes // ROUNDS or affordable(play(script, agent, agent.selection, 16, 5))
-    measurable = max(1, int(2 * count * args.cvar_alpha / MIN_TAIL))
-    pairs = pairs[: min(measurable, FRONTIER_PAIRS if args.cvar_frontier else LIMIT_PAIRS)]
     weights: Array = np.ones(len(pairs))
     returns: dict[int, list[float]] = {}
-    for number in range(ROUNDS):
-        played = play(
-            script, agent, Selection(pairs, (weights / weights.sum()).tolist()), count, 6 + number
-        )
-        count = episodes // ROUNDS or affordable(played)
+    for number in range(1, rounds + 1):
+        trial = Selection(pairs, (weights / weights.sum()).tolist())
+        played = play(script, agent, trial, count, FIRST_STREAM + number)
         for label, value in zip(played.labels.tolist(), played.returns.tolist(), strict=True):
             returns.setdefault(label, []).append(value)
         found = Selection([pairs[label] for label in returns], returns=list(returns.values()))
-        doubt = (ROUNDS - 1 - number) / ROUNDS
-        weights = np.bincount(
-            list(returns), promise(agent.estimate(found.returns), args, rng, doubt), len(pairs)
-        )
-        # Long episodes have only k to choose, and their candidates cover it.
-        if number < ROUNDS / 2 and args.cvar_limit is not None and not agent.constraint.long:
-            new = loosened(script, found, args.cvar_limit, args.cvar_alpha) if number == 0 else []
+        promises = promise(agent.estimate(found.returns), args, rng, doubt=1 - number / rounds)
+        weights = np.bincount(list(returns), promises, len(pairs))
+        if number <= rounds / 2 and args.cvar_limit is not None:
+            new = loosened(script, found, args.cvar_limit, args.cvar_alpha) if number == 1 else []
             new += neighbours(pairs, weights, agent.constraint.spread, rng)
             pairs += new[: measurable // 8]  # so that each has a tail
             weights = np.append(weights, [weights.sum() / 2] * (len(pairs) - len(weights)))
@@ -136,7 +126,7 @@ def measure_frontier(script: Script, agent: "CvarAgent") -> list[dict[str, float
             agent.selection.pairs, best_mix(found.means, found.floors, row["cvar"]).tolist()
         )
         count = max(int(found.counts.sum()) // len(chosen), math.ceil(MIN_TAIL / alpha))
-        returns = play(script, widened(agent), mix, count, 6 + ROUNDS + number).returns
+        returns = play(script, widened(agent), mix, count, FRONTIER_STREAM + number).returns
         cvar, stderr = script.sample_cvar(returns, alpha)
         rows.append({"cvar": cvar, "cvar_stderr": stderr, "mean": float(returns.mean())})
     return sorted(rows, key=lambda row: row["cvar"])

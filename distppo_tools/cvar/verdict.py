@@ -1,9 +1,8 @@
-"""Whether a policy meets its CVaR limit on fresh episodes, and if not, why."""
+"""Whether a policy meets its CVaR limit on fresh episodes."""
 
 import math
 from collections.abc import Callable
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -11,12 +10,8 @@ from numpy import ndarray as Array
 
 from ..experiments import tables
 from ..interface import Agent, Episodes, Script, having
-from .constraint import MAX_AVERSION
-from .mixing import MIN_TAIL, SURE
-from .selection import Selection, play, widened
-
-if TYPE_CHECKING:
-    from .agent import CvarAgent
+from .mixing import MIN_TAIL
+from .selection import widened
 
 TAIL = 1000  # episodes in the tail that a first look has, if it can afford them
 FIRST_COST = 0.25  # the steps of a first look, as a share of those of training
@@ -26,7 +21,6 @@ MARGIN = 2.5  # standard errors, which a normal estimate exceeds with a chance o
 # Over the root of the tail's size, the errors to add for an exponential tail, after Cornish and
 # Fisher.
 SKEW = 5
-PROBE = 4000  # episodes at most, for each trial that looks for the cause of a miss
 LOST_LIVES = "a CVaR limit is on whole games, but each lost life ends an episode; turn that off"
 OPEN = "too few episodes to say"
 KEYS = ("cvar_verdict", "cvar", "cvar_stderr")
@@ -140,58 +134,6 @@ def judge(script: Script, agent: Agent, worst: float) -> dict | None:
         line += f" (discounted by {args.gamma:g}; {undiscounted})"
     print(line)
     return result
-
-
-def explain(script: Script, agent: "CvarAgent", result: dict) -> None:
-    """Why the CVaR is below its limit, and what to do next."""
-    args = agent.args
-    constraint = agent.constraint
-    if not constraint.multiplier and len(constraint.returns) * args.cvar_alpha < MIN_TAIL / 2:
-        problem = f"steering never started, which takes {MIN_TAIL / args.cvar_alpha:,.0f} episodes"
-        script.say(f"warning: {problem}; raise --total-timesteps")
-    elif result.get("stopped_episodes"):
-        script.say("Cause: episodes were cut off. Raise max_episode_steps in --env-kwargs")
-    elif result.get("cvar_limit_met") is False and args.cvar_limit is not None:
-        count = min(len(result["returns"]), PROBE)
-        script.say(f"Cause: {cause(script, agent, args.cvar_limit, count)}")
-
-
-def cause(script: Script, agent: "CvarAgent", limit: float, count: int) -> str:
-    args = agent.args
-    if agent.is_box and not args.eval_greedy:
-        calm = script.play_episodes(having(agent, eval_greedy=True, eval_episodes=count))
-        if script.sample_cvar(calm.discounted_returns, args.cvar_alpha)[0] >= limit:
-            return "the noise of the actions, without which the limit held. Use --eval-greedy"
-    if not aversion_helps(script, agent, count):
-        found = f"on {count:,} episodes each, caution was no safer than ignoring risk"
-        cure = "It may need more --total-timesteps; also check that it can see and avoid the risk"
-        return f"aversion has changed nothing so far: {found}. {cure}"
-    if agent.selection.returns and agent.estimate(agent.selection.returns).floors.max() >= limit:
-        cure = "Repeat it with --eval-only and more --eval-episodes"
-        return f"the selection measured too few episodes. {cure}"
-    if agent.constraint.aversion() == MAX_AVERSION:
-        cure = "Loosen it, or train longer"
-        return f"the aversion is at its cap, so the limit may be out of reach. {cure}"
-    cure = "Train on, with --resume and more --total-timesteps"
-    return f"nothing that was measured is safe enough. {cure}"
-
-
-def aversion_helps(script: Script, agent: "CvarAgent", count: int) -> bool:
-    """Whether the safest averse pair has a clearly higher CVaR than k = 0, both on fresh episodes.
-
-    That need not be the most averse one, which can give up the gains that would cushion a loss.
-    """
-    found = agent.selection
-    cvars = (
-        agent.estimate(found.returns).floors.max(1) if found.returns else np.zeros(len(found.pairs))
-    )
-    ranked = [found.pairs[i] for i in np.argsort(-cvars)]
-    pairs = [next((pair for pair in ranked if pair[1] > 0), [0.0, 0.0]), [0.0, 0.0]]
-    trials = (play(script, widened(agent), Selection([pair], [1.0]), count, 4) for pair in pairs)
-    (averse, error), (neutral, its_error) = (
-        script.sample_cvar(x.returns, agent.args.cvar_alpha) for x in trials
-    )
-    return averse - neutral > SURE * math.hypot(error, its_error)
 
 
 def frontier_table(rows: list[dict[str, float]]) -> str:

@@ -103,7 +103,7 @@ def evaluate_risky(
     constraint = agent.constraint
     constraint.worst = min(constraint.worst, worst_seen(checkpoint, folder, args.gamma))
     differing = {name for name in POLICY_SETTINGS if getattr(args, name) != getattr(trained, name)}
-    measured = sum(map(len, agent.selection.returns)) + selection.ROUNDS
+    measured = sum(map(len, agent.selection.returns)) + agent.settings.selection_rounds
     known = max(trained.eval_episodes or script.EVAL_EPISODES, measured)
     episodes = args.eval_episodes or 0
     affordable = agent.selection.pairs and episodes >= known and episodes != trained.eval_episodes

@@ -11,7 +11,7 @@ from .checkpoints import TASK_SETTINGS, changed_settings, saved_task
 
 NETWORK_SETTINGS = (
     *("core", "hidden_size", "initial_std", "twin_critics", "normalize_returns", "observe_reward"),
-    *("normalize_observations", "observation_clip", "num_quantiles", "num_atoms", "v_min", "v_max"),
+    *("normalize_observations", "num_quantiles", "num_atoms", "v_min", "v_max"),
 )
 
 

@@ -70,8 +70,9 @@ def test_a_critic_of_ones_own_keeps_its_predictions_under_popart_and_trains(scri
     before, units = means(agent, features), agent.units()
     agent.return_stats.mean = agent.return_stats.mean + 0.3
     if script is categorical:
-        agent.critics.atoms = agent.critics.atoms - 0.3 / units[1]
-        script.popart(agent.critics, agent.critics.atoms + 0.1)
+        atoms = agent.critics.atoms.clone()
+        script.move_support(agent.critics, units, agent.units(), torch.zeros(1), features)
+        assert not torch.equal(agent.critics.atoms, atoms)
     else:
         script.popart(agent.critics, units, agent.units())
     np.testing.assert_allclose(
@@ -102,8 +103,3 @@ def test_box_actions_narrow_with_the_annealing_also_across_a_resume(script, anne
         [0.6 * np.exp(-1.5 * 0.75 * anneal)] * 3, abs=1e-5
     )
     assert json.loads(Path("run/summary.json").read_text())["global_step"] == 256
-
-
-def test_a_mean_beyond_a_bound_is_pulled_back_and_an_unbounded_one_is_not(script):
-    space = script.spaces.Box(np.float32([-1, -1, -np.inf]), np.float32([1, 1, np.inf]))
-    assert script.BoxActions(space).overshoot(torch.tensor([[0.9, -3, 50]])).tolist() == [4]

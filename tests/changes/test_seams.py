@@ -226,6 +226,6 @@ def test_own_state_that_would_not_load_is_refused_and_the_checkpoint_stays(scrip
 def test_a_field_that_changes_its_dtype_is_not_rounded(script):
     agent = make_agent(script)
     collector = agent.Collector(agent, 4, 0, evaluating=False)
-    steps = (script.Targets(*[torch.tensor([x])] * 4) for x in (0, 0.5))
+    steps = (script.Targets(*[torch.tensor([x])] * 3) for x in (0, 0.5))
     collector.step = lambda envs: next(steps)
     assert collector.collect(None, 2).advantages.tolist() == [[0], [0.5]]

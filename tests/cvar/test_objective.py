@@ -18,10 +18,10 @@ from support import (
     rollouts,
     short_name,
     train,
-    update,
 )
 
 from distppo_tools.cvar import advantages, inputs
+from distppo_tools.cvar.constraint import CvarConstraint
 from distppo_tools.cvar.selection import Selection
 from distppo_tools.policy import Distribution
 
@@ -97,81 +97,107 @@ def test_each_episodes_advantage_follows_its_own_risk_parameters(distributional)
         time=zeros,
         rewards=zeros - 1,
         done=zeros == 0,
+        valid=zeros == 0,
     )
     assert found[0] == pytest.approx([-1, -9 / 2, -1 / 2])
 
 
+def penalty(surprises, aversion, std=10):
+    surprises = np.array(surprises, float)
+    return advantages.surprise_penalty(surprises, aversion, std, prize=4)
+
+
 def test_the_penalty_is_a_square_up_to_one_std_and_then_grows_linearly():
     """With k = 1 and a std of 10, beta is 0.1."""
-    surprises = np.array([-30.0, -2, 0, 2, 10])
-    penalty = advantages.surprise_penalty(surprises, np.ones(5), 10)
-    assert advantages.surprise_penalty(surprises, np.full(5, 27), 10) == pytest.approx(3 * penalty)
-    assert penalty == pytest.approx([25, 0.2, 0, 0.2, 5])
-    assert not advantages.surprise_penalty(surprises, np.zeros(5), 10).any()
-    # Before the first reward.
-    assert not advantages.surprise_penalty(surprises, np.ones(5), 0).any()
+    surprises = [-30, -2, 0, 2, 10]
+    assert penalty(surprises, 1) == pytest.approx([25, 0.2, 0, 0.2, 5])
+    assert penalty(surprises, 27) == pytest.approx([75, 0.6, 0, 0.6, 15])
+    assert not penalty(surprises, 0).any()
+    assert not penalty(surprises, 9, std=0).any()  # before the first reward
+
+
+@pytest.mark.parametrize(("length", "weight"), [(0, 0), (60, 0), (95, 0.25), (999, 1)])
+def test_the_penalty_grows_with_the_length_of_the_episodes(length, weight):
+    assert CvarConstraint(0.0, 0.1, length=length).surprise_weight() == pytest.approx(weight)
 
 
 def test_a_rare_prize_counts_as_four_usual_surprises_and_a_rare_loss_in_full():
     """The surprises have a std of 1, and beta is 0.1."""
-    surprises = np.array([10.0, -10] + [0] * 198)
-    assert advantages.surprise_penalty(surprises, np.ones(200), 10)[:2] == pytest.approx([0.8, 5])
-
-
-@pytest.mark.parametrize("length", [0, 80, 81])
-def test_long_episodes_follow_the_surprise_along_a_longer_trace(distributional, length):
-    """Rewards of -1 and -2 where 0 was expected, far above v.
-
-    So the slope is 1 + k / 8, and beta is 1 / 2.
-    """
-    agent = make_agent(distributional, cvar_limit=0.0, cvar_alpha=0.5)
-    fit_returns(agent, 0, 2)
-    agent.constraint.length, risk, time = (
-        length,
-        np.tile([-99, 1, 0], (2, 1, 1)),
-        np.array([[0.0], [1]]),
-    )
-    rollout = dict(
-        risk=risk,
-        discounted_return=-time,
-        time=time,
-        rewards=-1 - time,
-        done=time == 1,
-        valid=time >= 0,
-    )
-    short, long = (
-        np.array([-1 - 0.3 * 2, -2]) / (1 + 1 / 8),
-        np.array([-1 - 0.8 * 2 - 1 / 4, -2 - 4 / 4]),
-    )
-    found = objective(agent, **rollout)
-    assert found.ravel() == pytest.approx(long if length > 80 else short)
-    # As for a separate cost: the penalty must still follow the rewards.
-    agent.mean_advantages = lambda *_: 0
-    found = objective(agent, **rollout)
-    assert found.ravel() == pytest.approx([-1 / 4, -4 / 4] if length > 80 else [0, 0])
+    assert penalty([10, -10] + [0] * 198, 1)[:2] == pytest.approx([0.8, 5])
 
 
 def test_training_measures_the_length_of_its_episodes(distributional):
-    settings = dict(
-        env_id="Toy-v0",
-        env_kwargs={"length": 20},
-        cvar_limit=0.0,
-        cvar_alpha=1.0,
-        total_timesteps=200,
-    )
-    train(distributional, **settings)
+    task = dict(env_id="Toy-v0", env_kwargs={"length": 20})
+    train(distributional, **task, cvar_limit=0.0, cvar_alpha=1.0, total_timesteps=200)
     constraint = distributional.load_policy("run").agent.constraint
-    assert (constraint.length, constraint.budget) == (20, 10)
+    assert constraint.length == 20
+    constraint.track_lengths(np.full(10, 40))  # as many as it remembers
+    assert constraint.length == 30
 
 
-def test_the_unit_of_the_lead_does_not_forget(distributional):
-    agent = make_agent(distributional, cvar_limit=0.0)
-    for x in (0.0, 0.0, 0.0, 4.0):
-        agent.return_stats.update(torch.tensor([x]), memory=1)
-    assert agent.return_stats.mean == 1
+def test_the_policy_pays_for_the_surprises_beside_the_shortfall(distributional):
+    """Rewards of -1 and -2 where 0 was expected, far above v.
+
+    Each penalty has half the weight. So the slope is 1 + k / 16, lambda is 0.6, and beta is 1 / 2.
+    """
+    options = dict(surprise_from=1, surprise_span=2, shortfall_lambda=0.4)
+    agent = make_agent(distributional, cvar_limit=0.0, cvar_alpha=0.5, cvar_options=options)
+    fit_returns(agent, 0, 2)
+    agent.constraint.length = 2
+    time = np.array([[0.0], [1]])
+    rollout = dict(risk=np.tile([-99, 1, 0], (2, 1, 1)), time=time, discounted_return=-time)
+    rollout |= dict(rewards=-1 - time, done=time == 1, valid=time >= 0)
+    gains, paid = np.array([-1 - 0.6 * 2, -2]) / (1 + 1 / 16), np.array([1 / 4, 4 / 4])
+    assert objective(agent, **rollout).ravel() == pytest.approx(gains - paid / 2)
+    # As for a separate cost: the penalty must still follow the rewards.
+    agent.mean_advantages = lambda *_: 0
+    assert objective(agent, **rollout).ravel() == pytest.approx(-paid / 2)
 
 
-@pytest.mark.parametrize(("length", "long"), [(80, False), (81, True)])
+@pytest.mark.parametrize(("length", "weight"), [(2, 0), (95, 0.25), (200, 1)])
+def test_the_longer_the_episodes_the_more_the_action_noise_is_held_until_the_end(
+    distributional, length, weight
+):
+    task = dict(env_id="Toy-v0", env_kwargs={"act": "box", "length": 99})
+    agent = make_agent(distributional, **task, cvar_limit=0.0, initial_std=1.0)
+    agent.constraint.length = length
+    agent.actions.log_std.data[:] = -2
+    rollout = play(distributional, agent)
+    agent.after_update(rollout, distributional.finished_episodes(rollout))
+    assert agent.actions.log_std[0].item() == pytest.approx(-2 * (1 - weight))
+    agent.anneal(1)
+    assert agent.actions.noise_offset == pytest.approx(-1.5 * (1 + weight))
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"max_aversoin": 9}, "has no max_aversoin, but shortfall_lambda"),
+        ({"steered_share": 2}, "up to 1"),
+        ({"prize": 0}, "above 0"),
+        ({"jitter": "high"}, "must be a number"),
+    ],
+)
+def test_a_constant_that_does_not_fit_is_refused(distributional, options, problem):
+    with pytest.raises(ValueError, match=problem):
+        fresh_agent(distributional, cvar_limit=0.0, cvar_options=options)
+
+
+@pytest.mark.usefixtures("brief_selection")
+def test_a_changed_constant_is_saved_and_reaches_the_steering(distributional):
+    train(distributional, env_id="Venture-v0", cvar_limit=0.0, cvar_options={"max_aversion": 7})
+    agent = distributional.load_policy("run").agent
+    agent.constraint.multiplier = 99
+    assert agent.constraint.aversion() == 7
+
+
+@pytest.mark.parametrize(("steps", "minibatches"), [(2e5, 16), (1e6, 5), (1e7, 4)])
+def test_a_short_run_under_a_limit_gets_more_minibatches(distributional, steps, minibatches):
+    agent = fresh_agent(distributional, cvar_limit=0.0, total_timesteps=steps)
+    assert agent.args.num_minibatches == minibatches
+
+
+@pytest.mark.parametrize(("length", "long"), [(60, False), (200, True)])
 def test_in_long_episodes_the_network_sees_the_aversion_but_no_threshold(
     distributional, length, long
 ):
@@ -184,24 +210,8 @@ def test_in_long_episodes_the_network_sees_the_aversion_but_no_threshold(
     assert torch.allclose(other_k, 2 * first)  # log 100 is twice log 10
 
 
-@pytest.mark.parametrize(("length", "held"), [(80, False), (81, True)])
-def test_in_long_episodes_the_action_noise_is_not_learned_and_ends_lower(
-    distributional, length, held
-):
-    agent = make_agent(distributional, env_id="Toy-v0", env_kwargs={"act": "box"}, cvar_limit=0.0)
-    agent.constraint.length = length
-    agent.anneal(0.5)
-    ((rollout, last),) = rollouts(distributional, agent)
-    batch = make_batch(distributional, agent, rollout, last)
-    before = agent.actions.log_std.clone()
-    update(distributional, agent, distributional.make_optimizer(agent), batch)
-    assert torch.equal(agent.actions.log_std, before) == held and agent.actions.noise_offset == 0
-    agent.anneal(1)
-    assert agent.actions.noise_offset == (-3 if held else -1.5)
-
-
 @pytest.mark.usefixtures("brief_selection")
-def test_a_run_with_long_episodes_is_loaded_with_the_noise_that_its_verdict_had(distributional):
+def test_a_run_is_loaded_with_the_noise_that_its_verdict_had(distributional):
     settings = dict(
         env_id="Toy-v0", env_kwargs={"act": "box", "length": 81}, cvar_limit=0.0, eval_episodes=1
     )
@@ -214,7 +224,9 @@ def test_a_run_with_long_episodes_is_loaded_with_the_noise_that_its_verdict_had(
         update_epochs=1,
     )
     agent = distributional.load_policy("run").agent
-    assert agent.actions.noise_offset == pytest.approx(-3 * (1 - 10 / (11 * 81 + 1)))
+    assert agent.actions.noise_offset == pytest.approx(
+        -1.5 * (1 + 21 / 140) * (1 - 10 / (11 * 81 + 1))
+    )
     assert distributional.play_episodes(agent).returns.tolist() == summary["eval"]["returns"]
 
 
@@ -291,7 +303,7 @@ def test_the_clock_stops_at_the_time_limit_of_training(distributional):
 
 
 def test_with_a_limit_a_time_limit_is_the_end(distributional):
-    settings = dict(gamma=0.9, cvar_limit=0.0, total_timesteps=6000, learning_rate=0.01)
+    settings = dict(gamma=0.9, cvar_limit=0.0, total_timesteps=12_000, learning_rate=0.01)
     result = train(distributional, env_id="Endless-v0", num_envs=32, num_steps=6, **settings)[
         "eval"
     ]
@@ -312,7 +324,7 @@ def test_the_barrier_pulls_on_an_action_that_has_died_out_but_not_on_a_masked_on
     assert logits.grad[0].tolist() == pytest.approx([-0.005 / 3, 0.005 / 3, 0])
 
 
-@pytest.mark.parametrize(("annealing", "pulled"), [(1, [0.3, 0]), (0.2, [0, 0])])
+@pytest.mark.parametrize(("annealing", "pulled"), [(1, [0.3, 0]), (0.1, [0, 0])])
 def test_a_nearly_certain_policy_is_pulled_back_the_most_and_not_at_the_end(
     distributional, annealing, pulled
 ):

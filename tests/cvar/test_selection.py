@@ -74,7 +74,7 @@ def test_a_frontier_has_no_row_from_few_episodes_and_no_near_duplicate():
     assert frontier(estimate(returns[:, :99], 0.1), 0.1) == []
 
 
-def measured(monkeypatch, outcome, pairs, episodes=6000, length=1, **settings):
+def measured(monkeypatch, outcome, pairs, episodes=6000, **settings):
     """A selection at alpha 0.1, where outcome(v, k, rng) stands for an episode's return."""
     rng = np.random.default_rng(0)
 
@@ -87,7 +87,6 @@ def measured(monkeypatch, outcome, pairs, episodes=6000, length=1, **settings):
     monkeypatch.setattr(selection, "play", play)
     agent = make_agent(quantile, cvar_alpha=0.1, **settings)
     agent.constraint.candidates = lambda rng: pairs
-    agent.constraint.length = length
     agent.selection = selection.measure(quantile, agent, episodes)
     agent.select()
     return agent.selection
@@ -129,20 +128,16 @@ def test_neighbours_scatter_around_the_averse_pairs_that_have_weight():
     )
 
 
-@pytest.mark.parametrize(
-    ("episodes", "length", "searches"), [(24_000, 1, True), (600, 1, False), (6000, 200, False)]
-)
-def test_a_selection_with_many_short_episodes_finds_a_better_pair_between_two(
-    monkeypatch, episodes, length, searches
+@pytest.mark.parametrize(("episodes", "searches"), [(24_000, True), (600, False)])
+def test_a_selection_with_many_episodes_finds_a_better_pair_between_two(
+    monkeypatch, episodes, searches
 ):
     """Below k = 4 the limit is missed, and above that each unit of k costs one of mean."""
 
     def outcome(v, k, rng):
         return (-50.0 if k < 4 else 0.0) if rng.random() < 0.5 else 200.0 - 2 * k
 
-    found = measured(
-        monkeypatch, outcome, [[0.0, 1.0], [0.0, 8.0]], episodes, length, cvar_limit=0.0
-    )
+    found = measured(monkeypatch, outcome, [[0.0, 1.0], [0.0, 8.0]], episodes, cvar_limit=0.0)
     assert 4 <= np.dot(found.shares, found.pairs)[1] < 6 if searches else len(found.pairs) == 2
 
 
@@ -171,9 +166,13 @@ def test_without_doubt_one_of_several_like_pairs_gets_all(doubt, played):
 
 
 @pytest.mark.parametrize(
-    ("settings", "count"), [({"cvar_limit": 9.0}, 18), ({"cvar_frontier": True}, 32)]
+    ("settings", "count"),
+    [
+        ({"cvar_limit": 9.0}, 24),
+        ({"cvar_frontier": True, "cvar_options": {"selection_pairs": 32}}, 32),
+    ],
 )
-def test_one_limit_needs_fewer_pairs_than_a_frontier(monkeypatch, settings, count):
+def test_the_first_round_has_as_many_pairs_as_the_settings_allow(monkeypatch, settings, count):
     pairs = [[0.0, k] for k in range(40)]
     assert (
         sum(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import checkpoint, logged, quantile, train
 
-from distppo_tools.cvar.constraint import FIRST_AVERSION, MAX_AVERSION, CvarConstraint
+from distppo_tools.cvar.constraint import CvarConstraint
 
 BAD, GOOD, RAMP = [-10.0, 1, 2, 3] * 50, [5.0, 6, 7, 8] * 50, list(range(100))
 LOSING = dict(
@@ -12,8 +12,8 @@ LOSING = dict(
 )
 
 
-def update(constraint, returns, progress=0.5, below=None, return_std=30.0):
-    constraint.update(returns, return_std, progress, quantile.sample_cvar, below)
+def update(constraint, returns, below=None, return_std=30.0):
+    constraint.update(returns, return_std, quantile.sample_cvar, below)
     return constraint
 
 
@@ -48,52 +48,28 @@ def test_the_multiplier_rests_where_the_cvar_is_half_an_error_above_the_limit():
 def test_aversion_starts_high_only_if_the_limit_is_missed():
     # The CVaR is 12.
     missed, held = (update(CvarConstraint(limit, 0.25), RAMP) for limit in (20.0, 0.0))
-    assert missed.aversion() > FIRST_AVERSION and held.aversion() == 0
+    assert missed.aversion() > 10 and held.aversion() == 0
 
 
-@pytest.mark.parametrize(
-    ("limit", "progress", "threshold"),
-    [
-        (2, 0, (2 + 50) / 2),
-        (2, 0.25, (26 + 20) / 2),
-        (2, 0.5, 20),
-        (2, 0.9, 20),
-        (30, 0.9, 30),
-        (500, 0.9, 50),
-    ],
-)
-def test_the_first_threshold_moves_from_a_guess_to_the_quantile_within_limit_and_mean(
-    limit, progress, threshold
+@pytest.mark.parametrize(("limit", "threshold"), [(2, 26), (30, 40), (500, 50)])
+def test_the_first_threshold_is_halfway_from_the_limit_to_the_mean_and_never_above(
+    limit, threshold
 ):
-    assert update(
-        CvarConstraint(limit, 0.2), list(range(101)), progress
-    ).threshold == pytest.approx(threshold)
+    assert update(CvarConstraint(limit, 0.2), list(range(101))).threshold == threshold
+
+
+@pytest.mark.parametrize(("limit", "lowest"), [(20.0, 20), (500.0, 49.5)])
+def test_the_threshold_stays_above_the_limit_unless_that_is_above_the_mean(limit, lowest):
+    assert update(CvarConstraint(limit, 0.25), RAMP, below=1.0).threshold == lowest
 
 
 @pytest.mark.parametrize(("threshold", "sign"), [(16.0, 1), (25.0, 0), (40.0, -1)])
 def test_the_threshold_moves_until_a_share_alpha_falls_below_it(threshold, sign):
     constraint = CvarConstraint(5.0, 0.25, threshold=threshold, spread=1.0, returns=RAMP)
     constraint.steer(
-        np.arange(100.0), np.tile([threshold, 9, 1], (100, 1)), 30.0, 0.5, quantile.sample_cvar
+        np.arange(100.0), np.tile([threshold, 9, 1], (100, 1)), 30.0, quantile.sample_cvar
     )
     assert np.sign(constraint.threshold - threshold) == sign
-
-
-@pytest.mark.parametrize(("progress", "gap"), [(0.4, 12.75), (0.6, 0)])
-def test_at_the_cap_an_early_threshold_goes_where_a_met_limit_would_have_it(progress, gap):
-    """The quantile 24.75 lies 12.75 above the CVaR."""
-    constraint = CvarConstraint(20.0, 0.25, integral=0.25 * MAX_AVERSION)
-    assert update(constraint, RAMP, progress, below=1.0).threshold == pytest.approx(20 + gap)
-
-
-def test_one_disaster_does_not_lift_the_threshold_to_the_mean():
-    """One return of -400 among 99 of 100 has a std of 49.7, and puts the quantile 100 above the
-    CVaR.
-    """
-    constraint = update(
-        CvarConstraint(20.0, 0.05, integral=0.05 * MAX_AVERSION), [-400.0] + [100.0] * 99, 0.4, 1.0
-    )
-    assert constraint.threshold == pytest.approx(20 + 0.7 * 500 * np.sqrt(0.01 * 0.99))
 
 
 @pytest.mark.parametrize(("limit", "alike", "neutral"), [(0.0, 0.35, 0.1), (None, 0.0, 0.4)])
@@ -112,41 +88,16 @@ def test_only_steered_episodes_reach_the_highest_aversion():
     assert (aversions[steered > 0] == 1000).all() and 90 < aversions[steered == 0].max() <= 100
 
 
-def test_the_first_candidates_reach_near_the_limit_and_far_above_the_steered_aversion():
-    candidates = CvarConstraint(0.0, 0.1, threshold=10.0, multiplier=0.4).candidates(
-        np.random.default_rng(0)
-    )
-    assert (
-        candidates[:5] == [[10, 4], [10, 8], [0, 0], [1, 4], [1, 8]] and [10, 64] in candidates[:10]
-    )
+def test_the_first_candidates_reach_near_the_limit_and_far_from_the_steered_aversion():
+    constraint = CvarConstraint(0.0, 0.1, threshold=10.0, multiplier=6.4)
+    candidates = constraint.candidates(np.random.default_rng(0))
+    assert candidates[:3] == [[10, 64], [10, 16], [0, 0]]
+    assert all(pair in candidates[:10] for pair in ([10, 1], [10, 1000], [1, 64]))
 
 
-@pytest.mark.parametrize(("budget", "kept"), [(1e6, 400), (8000, 200), (100, 100)])
-def test_a_run_with_few_episodes_steers_by_fewer(budget, kept):
-    assert len(CvarConstraint(0.0, 0.05, budget=budget).recent([0.0] * 999, [1.0])) == kept
-
-
-def test_long_episodes_get_a_ladder_of_aversions_whose_first_rungs_span_it():
-    constraint = CvarConstraint(0.0, 0.1, threshold=7.0, length=200)
-    v, k = np.transpose(constraint.candidates(np.random.default_rng(0)))
-    assert set(v) == {7} and k + 1 == pytest.approx(
-        1001 ** (np.array([9, 6, 3, 0, 8, 5, 2, 7, 4, 1]) / 9)
-    )
-
-
-def test_the_method_follows_the_length_of_episodes_slowly_and_only_in_the_first_half():
-    constraint = CvarConstraint(0.0, 0.1)
-    steps = [
-        ([], 0.0, 0),
-        ([200] * 3, 0.1, 200),
-        ([5], 0.2, 197),
-        ([3] * 64, 0.3, 100),
-        ([3] * 999, 0.5, 100),
-    ]
-    for lengths, progress, expected in steps:
-        constraint.track_lengths(np.array(lengths), 1000, progress)
-        assert constraint.length == pytest.approx(expected) and constraint.long == (expected > 0)
-    assert constraint.budget == pytest.approx(10)
+@pytest.mark.parametrize(("length", "new", "kept"), [(9, 1, 400), (200, 1, 200), (9, 500, 500)])
+def test_steering_looks_at_a_tail_or_two_and_at_all_new_episodes(length, new, kept):
+    assert len(CvarConstraint(0.0, 0.05, length=length).recent([0.0] * 999, [1.0] * new)) == kept
 
 
 def test_a_limit_before_any_episode_has_ended(distributional):

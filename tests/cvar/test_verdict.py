@@ -18,7 +18,7 @@ from support import (
     train,
 )
 
-from distppo_tools.cvar import selection, verdict
+from distppo_tools.cvar import advice, selection, verdict
 from distppo_tools.cvar.selection import Selection
 
 BET = dict(
@@ -189,7 +189,7 @@ def test_a_limit_is_judged_on_fresh_episodes_within_its_share_of_the_cost(distri
     summary = train(distributional, **settings, cvar_limit=-20.0)
     assert (
         len(summary["eval"]["returns"]) == 4096 / 4
-        and measured_episodes(distributional) == 4096 // 2 // 6 * 6
+        and measured_episodes(distributional) == 2 * 4096 // 6 * 6
     )
     assert summary["eval"]["undiscounted_cvar"] == summary["eval"]["cvar"]
     assert "discounted by 0.9; the undiscounted CVaR is" in capsys.readouterr().out
@@ -225,11 +225,16 @@ def test_a_short_run_gives_no_figure_and_says_why(distributional, capsys):
     assert "steering never started, which takes 200 episodes" in err
 
 
-@pytest.mark.parametrize(("steps", "measured"), [(900, 996), (120, 240)])
-def test_a_selection_pays_more_for_a_full_tail_but_at_most_twice_the_training(
+@pytest.mark.parametrize(("steps", "measured"), [(900, 600), (120, 240)])
+def test_a_selection_costs_twice_the_training_up_to_its_most_episodes(
     distributional, steps, measured
 ):
-    agent = fresh_agent(distributional, **BET | {"cvar_alpha": 0.5}, cvar_limit=0.0)
+    agent = fresh_agent(
+        distributional,
+        **BET | {"cvar_alpha": 0.5},
+        cvar_limit=0.0,
+        cvar_options={"selection_episodes": 600},
+    )
     agent.global_step = steps
     assert sum(map(len, selection.measure(distributional, agent).returns)) == measured
 
@@ -251,11 +256,14 @@ def test_a_budget_that_cannot_decide_the_limit_is_named_before_training(
     assert ("give --total-timesteps 2000 or more" in capsys.readouterr().err) == warns
 
 
-def test_more_episodes_buy_a_finer_selection_which_holds_until_the_run_trains_on(
-    distributional, monkeypatch
-):
-    monkeypatch.setattr(selection, "TAIL", 0)
-    train(distributional, **BET, cvar_limit=-4.0, total_timesteps=1024)
+def test_more_episodes_buy_a_finer_selection_which_holds_until_the_run_trains_on(distributional):
+    train(
+        distributional,
+        **BET,
+        cvar_limit=-4.0,
+        total_timesteps=1024,
+        cvar_options={"selection_cost": 0.5},
+    )
     before = Path("run/checkpoint.pt").read_bytes()
     assert (
         command_line(distributional, "--eval-only", "--run-dir", "run", "--eval-episodes", 1200)
@@ -292,13 +300,13 @@ def test_a_task_that_never_ends_gets_no_selection(distributional):
 def test_a_miss_comes_with_its_cause(
     distributional, act, measured, multiplier, cause, capsys, monkeypatch
 ):
-    monkeypatch.setattr(verdict, "aversion_helps", lambda *_: True)
+    monkeypatch.setattr(advice, "aversion_helps", lambda *_: True)
     agent = fresh_agent(
         distributional, env_id="Toy-v0", env_kwargs={"act": act}, cvar_limit=-0.5, cvar_alpha=0.5
     )
     agent.selection = Selection([[0, 1]], [1.0], [[measured] * 9])
     agent.constraint.multiplier = multiplier
-    verdict.explain(distributional, agent, {"cvar_limit_met": False, "returns": [0] * 8})
+    advice.explain(distributional, agent, {"cvar_limit_met": False, "returns": [0] * 8})
     assert f"Cause: {cause}" in capsys.readouterr().err
 
 
@@ -319,5 +327,24 @@ def test_a_miss_says_if_aversion_changed_nothing(distributional, careful, capsys
             return features, torch.tensor(1 - careful * (self.risk[:, 1:2] == 9)), log_probs
 
     agent.Collector = Fixed
-    verdict.explain(distributional, agent, {"cvar_limit_met": False, "returns": [0] * 1000})
+    advice.explain(distributional, agent, {"cvar_limit_met": False, "returns": [0] * 1000})
     assert ("Cause: aversion has changed nothing so far" in capsys.readouterr().err) != careful
+
+
+def test_a_run_ends_with_the_price_of_its_limit(distributional, capsys):
+    """The safe arm pays 1. The bet pays 3, or -10 one time in ten."""
+    agent = fresh_agent(distributional, **BET, cvar_limit=0.5, eval_episodes=4000)
+    agent.selection = Selection([[0, 9]], [1.0])
+
+    class Fixed(agent.Collector):
+        def act(self, context):
+            features, _, log_probs = super().act(context)
+            return features, torch.tensor(self.risk[:, 1:2] == 0).long(), log_probs
+
+    agent.Collector = Fixed
+    result = agent.evaluate()["eval"]
+    assert result["mean_without_limit"] == pytest.approx(1.7, abs=0.2)
+    assert result["cvar_without_limit"] == pytest.approx(-10, abs=1.5)
+    *_, limited, free = capsys.readouterr().out.splitlines()
+    assert limited == "With the limit: mean 1, CVaR 1"
+    assert f"mean {result['mean_without_limit']:.4g}, CVaR" in free

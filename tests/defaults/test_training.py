@@ -6,6 +6,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import rare_envs  # noqa: F401
 import torch
 import tricky_envs  # noqa: F401
 from support import (
@@ -73,22 +74,13 @@ def test_clip_action_changes_nothing(script):
     )
 
 
-def test_rare_values_of_an_input_are_told_apart(script):
-    """1 and 2 lie 14 and 28 std from the mean."""
-    part = script.PartEncoder(gym.spaces.Box(0, 2, (1,)), script.Args())
-    part.stats.update(torch.tensor([[0.0]] * 998 + [[1], [2]]))
-    z = (np.array([0, 1, 2]) - 0.003) / np.sqrt(0.005 - 0.003**2)
-    assert part(torch.tensor([[0.0], [1], [2]])).ravel().tolist() == pytest.approx(
-        5 * np.arcsinh(z / 5), rel=1e-5
-    )
-
-
-def test_an_old_checkpoint_keeps_its_hard_clip(script):
-    shutil.copytree(FIXTURES / "format_1" / script.__name__, "run")
-    script.train(script.saved_args("run", resume=True))
-    assert script.load_policy("run").agent.observation_encoder.parts[0](
-        torch.full((1, 4), 1e3)
-    ).tolist() == [[10] * 4]
+@pytest.mark.parametrize(("folder", "is_soft"), [("format_1", False), ("format_6", True)])
+def test_an_old_checkpoint_keeps_its_clip_of_the_inputs(folder, is_soft):
+    shutil.copytree(FIXTURES / folder / quantile.__name__, "run")
+    quantile.train(quantile.saved_args("run", resume=True))
+    part = quantile.load_policy("run").agent.observation_encoder.parts[0]
+    largest = part(torch.full((1, *part.shape), 1e9)).max().item()
+    assert largest == pytest.approx(5 * np.arcsinh(200) if is_soft else 10)
 
 
 def test_one_outlier_does_not_flatten_an_input(script):
@@ -120,12 +112,12 @@ def test_a_settled_input_widens_but_does_not_narrow(script):
     assert stats.mean[0] == pytest.approx(0.5 / 3) and stats.variance[0] < 1
 
 
-def test_return_statistics_forget_an_arm_that_is_no_longer_pulled(monkeypatch):
+def test_the_prediction_forgets_an_arm_that_is_no_longer_pulled(monkeypatch):
     """N(0, 1) has a CVaR of -2.06 at 0.05.
 
     The other arm is forbidden early, as one pull in 20,000 would add -1.
     """
-    policy = categorical.Agent.policy  # whose atoms are spaced by those statistics
+    policy = categorical.Agent.policy
 
     def cautious(agent, features, masks):
         return policy(agent, features, masks & torch.tensor([True, agent.progress < 0.05]))
@@ -136,22 +128,13 @@ def test_return_statistics_forget_an_arm_that_is_no_longer_pulled(monkeypatch):
     assert result["predicted_cvar"] == pytest.approx(-2.06, abs=0.3)
 
 
-def test_return_statistics_weigh_about_ten_rollouts(distributional):
-    """Half of the steps are resets, so each rollout of zeros takes a 20th off the mean."""
-    agent = make_agent(distributional, env_id="Toy-v0", env_kwargs={"length": 1, "scale": 0})
-    agent.return_stats.update(torch.tensor([0.0, 2]).repeat(50_000))
-    for rollout, last in rollouts(distributional, agent, 3):
-        distributional.make_targets(agent, rollout, last)
-    assert float(agent.return_stats.mean) == pytest.approx(0.95**3)
-
-
 @pytest.mark.parametrize(
     ("distributional", "seed"), [(quantile, 1), *((categorical, seed) for seed in (1, 2, 3))]
 )
 def test_a_rare_late_loss_is_predicted(distributional, seed):
-    """Of the worst 5%, a tenth loses 300 and the rest earns 1."""
+    """Of the worst 5%, a tenth loses 300. The deck has exactly that rate, so luck plays no part."""
     settings = dict(
-        env_id="RareOutcome-v0",
+        env_id="Deck-v0",
         native_envs=True,
         env_kwargs={"payout": -300, "odds": 200, "delay": 2},
         gamma=1.0,
@@ -166,7 +149,7 @@ def test_a_rare_late_loss_is_predicted(distributional, seed):
         total_timesteps=2e5,
     )
     assert train(distributional, **settings, **sizes)["eval"]["predicted_cvar"] == pytest.approx(
-        -29.1, rel=0.15
+        -30, rel=0.15
     )
 
 

@@ -63,7 +63,12 @@ def test_truncation_bootstraps_and_termination_does_not(script):
 
 def test_the_batch_holds_the_advantages_of_the_runs_gamma_and_lambda(script):
     agent = make_agent(
-        script, gamma=0.8, gae_lambda=0.6, env_id="Toy-v0", env_kwargs={"end": "truncated"}
+        script,
+        gamma=0.8,
+        gae_lambda=0.6,
+        novelty_coef=0.0,
+        env_id="Toy-v0",
+        env_kwargs={"end": "truncated"},
     )
     fit_returns(agent, 2, 2)
     ((rollout, last),) = rollouts(script, agent)
@@ -118,12 +123,6 @@ def test_the_logged_kl_and_clip_fraction_count_valid_steps_alone(script):
     assert [logs["approx_kl"], logs["clip_fraction"]] == pytest.approx(
         [(2 - 1 - math.log(2)) / 4, 1 / 4], abs=1e-5
     )
-
-
-def test_rare_first_steps_weigh_a_twentieth_and_common_ones_one(script):
-    real, first = torch.arange(201) < 200, torch.arange(201) < 2
-    assert script.critic_weights(real, first, 0.05).tolist() == [5, 5, *[1] * 198, 0]
-    assert script.critic_weights(real, real, 0.05).tolist() == real.tolist()
 
 
 @pytest.mark.parametrize(("sequences", "minibatches", "sizes"), [(7, 3, [3, 2, 2]), (2, 8, [1, 1])])

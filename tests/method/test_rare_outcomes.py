@@ -93,8 +93,16 @@ def test_the_mean_of_a_rare_prize_or_loss_is_predicted(
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3, 4])
-def test_the_std_is_predicted_after_early_large_returns(distributional, seed):
-    """One arm pays N(0, 1), and the other -1,000."""
+def test_the_std_is_predicted_after_early_large_returns(distributional, seed, monkeypatch):
+    """One arm pays N(0, 1), and the other -1,000.
+
+    That arm is forbidden after a quarter of the run: one pull in 100,000 would make the true std 3.
+    """
+
+    def cautious(agent, features, allowed, policy=distributional.Agent.policy):
+        return policy(agent, features, allowed & torch.tensor([True, agent.progress < 0.25]))
+
+    monkeypatch.setattr(distributional.Agent, "policy", cautious)
     sizes = SIZES | dict(total_timesteps=1e5, update_epochs=4, native_envs=True, seed=seed)
     result = train(distributional, env_id="Arms-v0", **sizes)["eval"]
     assert result["predicted_std"] == pytest.approx(1, rel=0.15)

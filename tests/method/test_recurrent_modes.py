@@ -83,9 +83,8 @@ def step_loop_loss(agent, batch, length):
             ratio * batch.advantages[t], ratio.clamp(0.8, 1.2) * batch.advantages[t]
         )
         errors = (agent.critics(features) - batch.returns[t, :, None]).square().mean(-1)
-        total += (-surrogate - 0.1 * policy.entropy()) @ batch.valid[
-            t
-        ].float() + 0.5 * errors @ batch.critic_weights[t]
+        bonus = 0.1 * policy.entropy() + 0.01 * policy.logits.mean(-1)  # and the barrier
+        total += (-surrogate - bonus + 0.5 * errors) @ batch.valid[t].float()
     return total / batch.valid.sum()
 
 

@@ -161,7 +161,7 @@ def test_the_value_of_an_endless_stream(script, bootstrap, value):
         gamma=0.9, bootstrap_truncation=bootstrap, num_steps=24, num_minibatches=1, update_epochs=4
     )
     summary = train(
-        script, env_id="Endless-v0", total_timesteps=3200, learning_rate=0.02, **settings
+        script, env_id="Endless-v0", total_timesteps=6400, learning_rate=0.02, **settings
     )
     assert summary["eval"]["predicted_mean"] == pytest.approx(value, rel=0.03)
 

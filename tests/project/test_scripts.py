@@ -18,7 +18,7 @@ DIFFERENT = {
     modes: """SCRIPT Args.core train Targets.returns Targets.old_predictions make_targets update
         ppo_loss Critics.__init__ Critics.forward Critics.lower Critics.losses Agent.__init__
         Agent.replay Agent.predict RANGES make_agent checked_size describe_episodes Run.__init__
-        Run.record Run.count load_policy""",
+        Run.record Run.count load_policy check_args""",
 }
 
 

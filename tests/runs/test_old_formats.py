@@ -72,6 +72,15 @@ def test_an_old_run_on_an_image_that_is_padded_today_acts_as_it_did_and_resumes(
     assert quantile.train(quantile.saved_args("run", eval_only=True))["eval"] == summary["eval"]
 
 
+@pytest.mark.parametrize("kind", ["short", "long"])
+@pytest.mark.usefixtures("brief_selection")
+def test_an_old_limit_keeps_the_inputs_and_the_noise_that_its_episodes_gave_it(kind, monkeypatch):
+    shutil.copytree(FIXTURES / f"format_6/distppo_quantile_{kind}_limit", "run")
+    assert_evaluates_as_recorded(quantile, monkeypatch)
+    quantile.train(quantile.saved_args("run", resume=True))  # which writes today's format
+    assert_evaluates_as_recorded(quantile, monkeypatch)
+
+
 @every_fixture
 @pytest.mark.usefixtures("brief_selection")
 def test_a_checkpoint_acts_as_it_did_and_resumes(script, folder, monkeypatch):

@@ -49,9 +49,8 @@ def prepare(agent: Agent, checkpoint: dict) -> None:
 
 def inherited_settings(checkpoint: dict) -> dict:
     """Those that --init-from takes over, because the format had other defaults for them."""
-    names = ["observation_clip"] if checkpoint["facts"].get("hard_clip") else []
-    if checkpoint["format_version"] < 4:
-        names += ["initial_std", "encoder", "action_masks"]
+    is_old = checkpoint["format_version"] < 4
+    names = ["initial_std", "encoder", "action_masks"] if is_old else []
     return {name: checkpoint["args"][name] for name in names}
 
 

@@ -1,6 +1,7 @@
 """What makes an old network act as it did. `agent.facts` names each trait, so a resume keeps it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
@@ -14,7 +15,8 @@ from ...cvar.constraint import CvarConstraint
 from ...cvar.inputs import RiskInputs, bumps
 from ...interface import Agent, BoxActions, Logs
 
-OF_THE_NETWORK = ("hard_clip", "tanh_actor", "bounded_as_a_whole", "cropped_images")
+OF_THE_NETWORK = {"hard_clip", "tanh_actor", "bounded_as_a_whole", "cropped_images"}
+OF_THE_NETWORK |= {"soft_clip", "long_episodes"}
 
 
 def inherit(agent: Agent, checkpoint: dict) -> None:
@@ -38,10 +40,20 @@ def crop_images(agent: Agent) -> None:
     agent.last_action = slice(agent.last_action.start - lost, agent.last_action.stop - lost)
 
 
+def soft_clip(z: Tensor) -> Tensor:
+    return 5 * torch.asinh(z.clamp(-1000, 1000).float() / 5)
+
+
 def adapt(agent: Agent) -> None:
+    if agent.facts.get("soft_clip"):  # format 6
+        for part in agent.observation_encoder.parts:
+            vars(part)["clip"] = soft_clip
     if agent.facts.get("tanh_actor"):  # formats 1 to 3
         agent.actor[1] = nn.Identity()
         agent.actor[2] = nn.Tanh()
+    if "long_episodes" in agent.facts:
+        inputs = LongEpisodeInputs if agent.facts["long_episodes"] else ShortEpisodeInputs
+        cast(CvarAgent, agent).inputs_class = inputs
     if agent.facts.get("one_pair"):  # the CVaR limit of formats 1 and 2
         risky = cast(CvarAgent, agent)
         risky.constraint.__class__ = OnePairConstraint
@@ -75,13 +87,26 @@ class OnePairConstraint(CvarConstraint):
     def candidates(self, rng: np.random.Generator) -> list[list[float]]:
         return []
 
-    def steer(
-        self, returns: Array, risk: Array, return_std: float, progress: float, sample_cvar: Callable
-    ) -> Logs:
-        return self.update(returns.tolist(), return_std, progress, sample_cvar)
+    def steer(self, returns: Array, risk: Array, return_std: float, sample_cvar: Callable) -> Logs:
+        return self.update(returns.tolist(), return_std, sample_cvar)
 
 
-class OnePairInputs(RiskInputs):
+@dataclass
+class ShortEpisodeInputs(RiskInputs):
+    """Formats 1 to 6 showed the lead and the countdown in full, or above 80 steps not at all."""
+
+    def __post_init__(self) -> None:
+        self.detail = 1
+
+
+class LongEpisodeInputs(ShortEpisodeInputs):
+    def __post_init__(self) -> None:
+        self.detail = 0
+
+
+class OnePairInputs(ShortEpisodeInputs):
+    SEES_PAIRS = False
+
     def lead(self, so_far: Tensor, risk: Tensor, discount: Tensor) -> Tensor:
         """With one threshold for all, the network sees the plain return so far."""
         return bumps(so_far / (self.return_std or np.inf), 1)

@@ -2,6 +2,7 @@
 
 import math
 
+from ...cvar.constraint import CvarConstraint
 from ...interface import is_risky
 from .to_format_6 import NARROWING
 
@@ -14,11 +15,27 @@ def upgrade(checkpoint: dict) -> dict:
     args["std_decay"] = NARROWING if annealed else 0.0
     args["barrier_coef"] = 0.01 if is_risky(args) else 0.0
     args["novelty_coef"] = 0.0
-    args["observation_clip"] = "hard" if facts.get("hard_clip") else "soft"
+    facts["soft_clip"] = not facts.get("hard_clip")
     checkpoint["progress"] = 1 - checkpoint["annealing"]
 
     facts.pop("scored", None)
     facts["cropped_images"] = True
     counters = checkpoint["counters"]
     counters["worst_returns"] = [min(counters["recent_returns"], default=math.inf), math.inf]
+    if is_risky(args):
+        upgrade_risk(checkpoint)
     return checkpoint
+
+
+def upgrade_risk(checkpoint: dict) -> None:
+    """Episodes of over 80 steps had a method of their own, with other inputs and less noise."""
+    constraint = checkpoint["agent"]["_extra_state"]["constraint"]
+    constraint.pop("budget", None)
+    length = constraint.get("length", 0)
+    checkpoint["facts"]["long_episodes"] = length > 80
+    if any(name.endswith("log_std") for name in checkpoint["agent"]):
+        # The noise fell by std_decay, or twice that. Today's factor lies between the two.
+        then = 2 if length > 80 else 1
+        checkpoint["args"]["std_decay"] *= then / (
+            1 + CvarConstraint(None, 1, length=length).surprise_weight()
+        )
