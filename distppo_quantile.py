@@ -147,10 +147,12 @@ class Args:
     """lower the entropy bonus and the barrier linearly to zero"""
     std_decay: float = 1.5
     """over the run, the log std of Box actions falls by this, besides what it learns; 0 is off"""
+    bounds_coef: float = 0.01
+    """weight of a penalty on Box actions whose mean is out of bounds; 0 is off"""
     barrier_coef: float = 0.01
     """weight of a log barrier that keeps discrete actions from dying out; 0 is off"""
     novelty_coef: float | None = None
-    """weight of a pull towards unusual states, which falls to zero; fitted: 0.2; 0 is off"""
+    """weight of a pull towards unusual states, gone by half of the run; fitted: 0.2; 0 is off"""
     noise_correlation: float = 0.0
     """of a Box action's noise from one step to the next, in training; 0 is independent"""
     settle_observations: float = 0.2
@@ -409,9 +411,9 @@ def make_targets(agent: Agent, rollout: Rollout, next_features: Tensor) -> tuple
     )
     if not advantages.any():
         logs["warn/advantages_uniform_skipped_normalization"] = 1
-    if args.novelty_coef:
+    if args.novelty_coef and agent.progress < 0.5:  # the second half is for the reward alone
         novelty = novelty_advantages(features, rollout, args.gamma, args.gae_lambda)
-        advantages = advantages + args.novelty_coef * (1 - agent.progress) * novelty
+        advantages = advantages + args.novelty_coef * (1 - 2 * agent.progress) * novelty
     targets = Targets(
         advantages=advantages.float(),
         returns=returns,
@@ -778,6 +780,8 @@ class Agent(nn.Module):
             bonus = bonus + self.args.barrier_coef * self.actions.log_barrier(outputs)
         if self.args.anneal_ent:
             bonus = (1 - self.progress) * bonus
+        if isinstance(self.actions, BoxActions):
+            bonus = bonus - self.args.bounds_coef * self.actions.overshoot(outputs)
         return bonus
 
     def objective(self, advantages: Tensor, rollout: Rollout, features: Tensor) -> Tensor:
@@ -1171,10 +1175,11 @@ class BoxActions(nn.Module):
         self.noise_offset = 0.0  # see Agent.anneal
         self.bounds = np.array([space.low, space.high], float).reshape(2, -1)
         huge = 1e30 if space.low.dtype.kind == "f" else 2**31 - 1  # a bound that stands for none
-        self.bounded = (abs(self.bounds) < huge).all(0)
-        low, high = np.where(self.bounded, self.bounds, [[-1], [1]])
+        bounded = (abs(self.bounds) < huge).all(0)
+        low, high = np.where(bounded, self.bounds, [[-1], [1]])
         self.center = ((high + low) / 2).clip(*self.bounds)
         self.radius = (high - low) / 2
+        self.bounded: Tensor = nn.Buffer(torch.tensor(bounded), persistent=False)
 
     def sample(self, outputs: Tensor, greedy: bool) -> Tensor:
         policy = self.distribution(outputs)
@@ -1183,6 +1188,11 @@ class BoxActions(nn.Module):
     def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         policy = self.distribution(outputs)
         return policy.log_prob(actions).sum(-1), policy.entropy().sum(-1)
+
+    def overshoot(self, outputs: Tensor) -> Tensor:
+        """Beyond a bound all actions are clipped alike, so no reward would pull a mean back."""
+        excess = (self.squash(self.distribution(outputs).mean).abs() - 1).relu()
+        return (excess.square() * self.bounded).sum(-1)
 
     def for_envs(self, samples: Array) -> Array:
         scaled = self.center + self.radius * self.squash(torch.from_numpy(samples)).numpy()
@@ -1657,7 +1667,7 @@ EVALUATION_STREAM = 2
 CALLBACK_FLAGS = ["resume", "init_from", "eval_every", "capture_video", "track"]
 CALLBACK_FLAGS += ["cvar_limit", "cvar_frontier"]
 RANGES = {
-    (0, math.inf): "seed ent_coef vf_coef std_decay tail_coef",
+    (0, math.inf): "seed ent_coef vf_coef std_decay bounds_coef tail_coef",
     (0, 1000): "barrier_coef novelty_coef",
     (0, 1): "gamma gae_lambda settle_observations",
     (0, 0.9999): "noise_correlation",

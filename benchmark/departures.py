@@ -33,7 +33,8 @@ def by_tail(name: str, steps: float, cvar: float, **settings: object) -> Task:
     return Task(given, lambda result: max(0, 1 - abs(result["predicted_cvar"] / cvar - 1)))
 
 
-RARE: dict = dict(core="none", num_envs=32, update_epochs=4)
+# Evaluated without the ruin, the return is the share of bets, and the best share is 0.
+RARE_RUIN: dict = dict(core="none", num_envs=32, update_epochs=4, eval_env_kwargs={"odds": 1e18})
 TASKS = {
     "Acrobot": by_return("Acrobot-v1", 5e4, -500, -80),
     "LunarLander": by_return("LunarLander-v3", 6e4, -180, 250),
@@ -41,10 +42,11 @@ TASKS = {
     "Switch": by_return(
         "benchmark.envs:Switch-v0", 4e4, 0.25, 1, num_envs=16, eval_env_kwargs={"after": 0}
     ),
-    "RareRuin": by_return("benchmark.envs:RareRuin-v0", 1e5, 1, 0, **RARE, eval_env_kwargs={"odds": 1e18}),
+    "RareRuin": by_return("benchmark.envs:RareRuin-v0", 1e5, 1, 0, **RARE_RUIN),
     "Hopper": by_return("Hopper-v5", 1e5, 15, 1500),
     "HalfCheetah": by_return("HalfCheetah-v5", 6e4, -280, 1500),
     "InvertedDoublePendulum": by_return("InvertedDoublePendulum-v5", 1e5, 50, 9350),
+    "MountainCar": by_return("MountainCarContinuous-v0", 2e5, -33, 95, noise_correlation=0.97),
     "RareOutcome": by_tail("RareOutcome", 6e4, -39.2, native_envs=True, core="none"),
     "Noise": by_tail("Noise", 6e4, -2.063 * 100**0.5, env_kwargs={"length": 100}),
 }  # fmt: skip
@@ -60,6 +62,7 @@ class Departure(NamedTuple):
 
 DEPARTURES = {
     "novelty": Departure({"novelty_coef": 0.0}, DISCRETE + CONTROL),
+    "bounds": Departure({"bounds_coef": 0.0}, (*CONTROL, "MountainCar")),
     "settle": Departure({"settle_observations": 1.0}, CONTROL),
     "barrier": Departure({"barrier_coef": 0.0}, ("Switch",)),
     "anneal": Departure({"anneal_ent": False}, (*DISCRETE, *CONTROL, "Switch")),

@@ -28,10 +28,10 @@ PONG = dict(env_id="ale_py:ALE/Pong-v5", native_envs=True, env_kwargs={"reward_c
 GAMES = ("Breakout", "Asterix", "SpaceInvaders")
 EPOCHS = 4
 MINIBATCHES = 4
-OURS: dict = dict(hidden_size=128)  # on MinAtar, besides the defaults
-# The Atari settings of RL Baselines3 Zoo. Its learning rate is tried, and one ten times as high.
+OURS: dict = dict(core="none", hidden_size=128, num_steps=32, update_epochs=2)  # on MinAtar
+# The Atari settings of RL Baselines3 Zoo, but for the learning rate.
 PEER: dict = dict(n_steps=128, batch_size=256, n_epochs=4, ent_coef=0.01)
-PEER_RATES = {"peer": 2.5e-4, "peer, faster": 2.5e-3}
+PEER_RATE = 1e-3
 
 
 def minatar(game: str) -> str:
@@ -140,7 +140,7 @@ def final_return(learner: str, game: str, seed: int, steps: int) -> float:
     model = PPO(
         "CnnPolicy",
         make_vec_env(minatar(game), 8, seed),
-        learning_rate=lambda left: PEER_RATES[learner] * left,
+        learning_rate=lambda left: PEER_RATE * left,
         clip_range=lambda left: 0.1 * left,
         policy_kwargs=network | {"features_extractor_kwargs": {"features_dim": width}},
         seed=seed,
@@ -153,7 +153,7 @@ def final_return(learner: str, game: str, seed: int, steps: int) -> float:
 
 
 def returns(
-    learners: tuple[str, ...] = ("ours", *PEER_RATES),
+    learners: tuple[str, ...] = ("ours", "peer"),
     games: tuple[str, ...] = GAMES,
     seeds: tuple[int, ...] = (1, 2, 3),
     steps: int = 1_000_000,

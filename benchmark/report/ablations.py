@@ -140,19 +140,3 @@ def memory() -> str:
     return layout(
         ["steps in a rollout", "MB", "MB with checkpointing", "its time for an update, %"], rows
     )
-
-
-def script(kind: str) -> str:
-    """For a script's own page."""
-    rows = [
-        [
-            task,
-            cell(
-                x := measured("critics", task, f"{kind} two clipped", "final"),
-                2 if abs(x.mean()) < 30 else 0,
-            ),
-            good,
-        ]
-        for task, (_, _, good) in study.TASKS.items()
-    ]
-    return layout(["task", "final return", "about the best"], rows)

@@ -2,12 +2,10 @@
 
 from benchmark.report.cells import commands, values
 from benchmark.storage import load
-from benchmark.suites import DISTRIBUTIONAL, LIMITS, RISKS
+from benchmark.suites import DISTRIBUTIONAL, SUITES, UNTUNED
 from distppo_tools.experiments.tables import layout
 
-# A case, its task and one of its limits.
-CASES: list[tuple[str, str, float]] = [("Venture frontier", "Venture", limit) for limit in LIMITS]
-CASES += [(f"{task} {x}", task, x) for task, (_, _, limits) in RISKS.items() for x in limits]
+VERDICTS = {"met": "met", "not met": "missed", "too few episodes to say": "open"}
 
 
 def judged(case: str, limit: float) -> list[dict]:
@@ -19,8 +17,9 @@ def judged(case: str, limit: float) -> list[dict]:
     ]
 
 
-def measured() -> list[tuple[str, str, float]]:
-    return [(case, task, limit) for case, task, limit in CASES if judged(case, limit)]
+def measured() -> list[tuple[str, float]]:
+    """Each case, with each of its limits."""
+    return list(dict.fromkeys((job.case, x) for job in SUITES["cvar"] for x in job.limits))
 
 
 def holds(run: dict, limit: float) -> bool:
@@ -39,38 +38,38 @@ def yardstick(task: str, limit: float) -> str:
 def reached(kind: str) -> str:
     """Of the `long` tasks, which have a simple rule, or of the `short` ones."""
     rows = []
-    for case, task, limit in measured():
+    for case, limit in measured():
+        task, steps, _ = case.split()
         if (task in load("yardsticks.json")["rules"]) != (kind == "long"):
             continue
         runs = judged(case, limit)
+        digits = 0 if limit < -99 else 1
         marks = ["" if holds(run, limit) else "\\*" for run in runs]
-        cvars = (
-            f"{run['cvar']:z.{0 if limit < -99 else 1}f}{mark}"
-            for run, mark in zip(runs, marks, strict=True)
-        )
-        means = ", ".join(f"{run['mean']:.{4 if run['mean'] > 999 else 3}g}" for run in runs)
-        name = case if "frontier" in case else task
-        steps = 2e6 if "frontier" in case else float(RISKS[task][1])
-        rows.append(
-            (f"{name}, {steps / 1e6:g}M", limit, ", ".join(cvars), means, yardstick(task, limit))
-        )
-    return layout(
-        ["task, steps", "limit", "CVaR", "mean", "simple rule" if kind == "long" else "best mean"],
-        rows,
-    )
+        cvars = [f"{x['cvar']:z.{digits}f}{mark}" for x, mark in zip(runs, marks, strict=True)]
+        means = [f"{run['mean']:.{4 if run['mean'] > 999 else 3}g}" for run in runs]
+        verdicts = [VERDICTS[run["told"]] for run in runs]
+        name = f"{task} frontier" if "frontier" in case else task
+        row = [f"{name}, {float(steps) / 1e6:g}M", "no" if task in UNTUNED else "yes", limit]
+        rows.append([*row, *map(", ".join, (cvars, verdicts, means)), yardstick(task, limit)])
+    last = "simple rule" if kind == "long" else "best mean"
+    return layout(["task, steps", "tuned on", "limit", "CVaR", "verdict", "mean", last], rows)
 
 
 def headline() -> str:
-    held = [holds(run, limit) for case, _, limit in CASES for run in judged(case, limit)]
-    tasks = len({task for _, task, _ in measured()})
+    runs = [(run, limit) for case, limit in measured() for run in judged(case, limit)]
+    met = sum(run["told"] == "met" for run, _ in runs)
+    below = sum(run["cvar"] < limit for run, limit in runs)
+    missed = sum(not holds(run, limit) for run, limit in runs)
+    tasks = len({case.split()[0] for case, _ in measured()})
     return (
-        "- With no flags but the task's, a CVaR limit holds within two standard "
-        f"errors in {sum(held)} of {len(held)} "
-        f"cases on {tasks} tasks, each judged on 20,000 further episodes."
+        f"- **A CVaR limit** is called met by the run itself in {met} of {len(runs)} cases. On "
+        f"20,000 further episodes, {below} are below their limit, {missed} of them by "
+        "more than two "
+        f"standard errors. Of the {tasks} tasks, {tasks - len(UNTUNED)} had a part in tuning."
     )
 
 
 def frontier_command() -> str:
-    return commands("cvar", "Venture frontier").replace(
-        " --seed 1\n```", " --run-dir runs/venture\n"
-    ) + ("python distppo_quantile.py --eval-only --run-dir runs/venture --cvar-limit 3\n```")
+    train = commands("cvar", "Venture 2e6 frontier").removesuffix(" --seed 1\n```")
+    choose = "python distppo_quantile.py --eval-only --run-dir runs/venture --cvar-limit 3"
+    return f"{train} --run-dir runs/venture\n{choose}\n```"

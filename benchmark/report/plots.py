@@ -12,6 +12,25 @@ from benchmark.storage import load
 from distppo_tools.experiments.plots import panels
 
 
+def prediction() -> Figure:
+    """The picture of the README."""
+    found = load("prediction.json")
+    real, predicted = np.array(found["real"]), np.array(found["predicted"])
+    figure = Figure((7, 2.7), layout="constrained")
+    axes = figure.add_subplot(
+        xlabel="episodes of slippery FrozenLake, from the worst to the best, in %",
+        ylabel="discounted return",
+    )
+    levels = np.linspace(0, 100, len(real))
+    axes.fill_between(levels, real, color="tab:blue", alpha=0.3, linewidth=0, label="what happened")
+    levels = 100 * (np.arange(len(predicted)) + 0.5) / len(predicted)
+    axes.plot(levels, predicted, "o", color="tab:orange", markersize=4, label="predicted quantiles")
+    axes.axhline(predicted.mean(), color="gray", linestyle="--", label="a mean alone")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper left")
+    return figure
+
+
 def race() -> Figure:
     runs = load("race.json")["runs"]
     figure = Figure((9, 2.9), layout="constrained")
@@ -40,21 +59,15 @@ def race() -> Figure:
 
 def frontier() -> Figure:
     """From episodes that had no part in choosing a policy."""
-    tasks = [
-        task
-        for task in ("Venture", "FaintEdge", "Betting")
-        if any(task in case for case in measured())
-    ]
-    figure = panels(len(tasks), max(3.8, 7 / len(tasks)))
+    tasks = ("Venture", "FaintEdge", "Betting")
+    figure = panels(len(tasks), 3.8)
     for axes, task in zip(figure.axes, tasks, strict=True):
         axes.plot(
             *np.array(load("yardsticks.json")["frontiers"][task]).T,
             color="black",
             label="exact frontier",
         )
-        runs = [
-            run for case, name, limit in measured() if name == task for run in judged(case, limit)
-        ]
+        runs = [run for case, limit in measured() if task in case for run in judged(case, limit)]
         axes.scatter(
             [run["cvar"] for run in runs],
             [run["mean"] for run in runs],
@@ -77,10 +90,10 @@ def update() -> Figure:
     axes.set_axis_off()
     phases = {
         "1. Play": (
-            "observation [T, N, 4]\nactions, rewards [T, N]\noutputs [T, N, 2]\nfeatures [T, N, H]"
+            "observation [T, N, 4]\nactions, rewards [T, N]\nlog_probs [T, N]\nfeatures [T, N, H]"
         ),
-        "2. make_batch": (
-            "old_predictions [T, N, C, K]\nadvantages [T, N]\ntargets [T, N, P]\nPopArt "
+        "2. make_targets": (
+            "old_predictions [T, N, C, K]\nadvantages [T, N]\nreturns [T, N, P]\nPopArt "
             "moves the scale"
         ),
         "3. update": (
@@ -94,7 +107,7 @@ def update() -> Figure:
         axes.text(
             x, 1.75, text, ha="center", va="center", family="monospace", linespacing=1.6, bbox=box
         )
-    for x, name in (3.2, "rollout"), (6.8, "batch"):
+    for x, name in (3.2, "Rollout"), (6.8, "Targets"):
         axes.annotate("", (x + 0.35, 1.75), (x - 0.35, 1.75), arrowprops=dict(arrowstyle="->"))
         axes.text(x, 1.88, name, ha="center")
     axes.annotate(
@@ -110,6 +123,7 @@ def update() -> Figure:
 def draw_all(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, figure in (
-        {draw.__name__: draw() for draw in (race, frontier, update)} | study_plots.figures()
+        {draw.__name__: draw() for draw in (prediction, race, frontier, update)}
+        | study_plots.figures()
     ).items():
         figure.savefig(folder / f"{name}.png", dpi=90, metadata={"Software": None})

@@ -1,4 +1,4 @@
-"""The figures of the study, and the learning curves of each script's page."""
+"""The figures of the study."""
 
 from collections.abc import Iterable
 
@@ -94,9 +94,7 @@ def scripts(*kinds: str) -> Figure:
 
 
 def figures() -> dict[str, Figure]:
-    pages = {f"curves-{kind}": scripts(kind) for kind in study.KINDS} | {
-        "curves": scripts(*study.KINDS)
-    }
+    pages = {"curves": scripts(*study.KINDS)}
     return pages | {
         draw.__name__: draw() for draw in (twins, clipping, distribution, modes, memory)
     }

@@ -19,18 +19,17 @@ def machine() -> str:
 
 
 def headline() -> str:
-    ratios = [
-        rows[name]["ratio"]
-        for rows in load("speed.json")["microseconds"].values()
-        for name in SCRIPTS
-    ]
-    shares = [median(map(share, pairs)) for pairs in load("race.json")["runs"].values()]
+    tables = load("speed.json")["microseconds"].values()
+
+    def span(peer: str) -> str:
+        ratios = [x[name]["ratio"] / x[peer]["ratio"] for x in tables for name in SCRIPTS]
+        return f"{min(ratios):.1f} to {max(ratios):.1f}"
+
     return (
-        f"- On the same work, the scripts run {min(ratios):.1f} to {max(ratios):.1f} "
-        "times as fast as "
-        "sb3-contrib's `RecurrentPPO`. Against the peers' tuned settings, our "
-        "defaults reach a fixed return first on "
-        f"{sum(x < 1 for x in shares)} of {len(shares)} tasks."
+        f"- **Speed,** on the same work and one CPU thread: {span('peer fastest')} times that of "
+        f"sb3-contrib's `RecurrentPPO`, and {span('feed-forward')} times that of "
+        "Stable-Baselines3's "
+        "feed-forward PPO, which has no memory to train."
     )
 
 
@@ -49,16 +48,17 @@ def speed() -> str:
     return layout(["steps a second (ratio)", *by_env], rows)
 
 
-def devices() -> str:
-    result = load("devices.json")
+def images() -> str:
     rows = [
-        (name, f"{x['cpu']:,.0f}", f"{x['cuda']:,.0f}", f"{x['cuda'] / x['cpu']:.1f}")
-        for name, x in result["steps_per_second"].items()
+        [task, *(f"{x:,.0f} ({x / speeds['peer']:.1f})" for x in speeds.values())]
+        for task, speeds in load("images_on_cpu.json")["steps_per_second"].items()
     ]
-    return (
-        layout(["steps a second", "CPU", "GPU", "ratio"], rows)
-        + f"\n\nMachine: {result['gpu']}, {result['machine']}."
-    )
+    return layout(["steps a second (ratio)", "ours", "with `--bfloat16-images`", "peer"], rows)
+
+
+def many_runs() -> str:
+    found = "{runs:,} runs of the main job are compared in {seconds:.0f} s and {megabytes:.0f} MB."
+    return found.format(**load("many_runs.json"))
 
 
 def share(pair: dict[str, dict[str, float]]) -> float:

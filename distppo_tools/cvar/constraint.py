@@ -82,9 +82,10 @@ class CvarConstraint:
     def candidates(self, rng: np.random.Generator) -> list[list[float]]:
         """The pairs to measure, most needed first: many k at the steered v, and some at lower ones.
 
-        The actions' noise in training has pushed the steered k up, so most of them are milder.
+        The actions' noise in training may have pushed the steered k up, and a tail that steering has
+        not seen may have left it too low.
         """
-        factors = (1, 1 / 4, 4, 1 / 16, 1 / 2, 2, 1 / 64, 16)
+        factors = (1, 4, 1 / 4, 16, 2, 1 / 2, 1 / 16, 1 / 64)
         ladder = [[self.threshold, self.aversion(factor)] for factor in factors]
         lowest = self.threshold - self.spread if self.limit is None else self.limit
         lower = [[lowest + part * (v - lowest), k] for part in (0.1, 0.5) for v, k in ladder[:4]]
@@ -102,8 +103,8 @@ class CvarConstraint:
         return logs
 
     def recent(self, old: list[float], new: list[float]) -> list[float]:
-        """Enough episodes for two full tails; for one if they are long, and therefore few."""
-        count = (2 - self.surprise_weight()) * MIN_TAIL / self.alpha
+        """Enough episodes for two full tails; down to half a tail if they are long, and so few."""
+        count = (2 - 1.5 * self.surprise_weight()) * MIN_TAIL / self.alpha
         return (old + new)[-max(math.ceil(count), len(new)) :]
 
     def update(

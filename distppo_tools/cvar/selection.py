@@ -91,7 +91,7 @@ def measure(script: Script, agent: "CvarAgent", episodes: int = 0) -> Selection 
         episodes = int(min(affordable, settings.selection_episodes))
     rounds = math.ceil(settings.selection_rounds)
     count = episodes // rounds
-    measurable = max(1, int(2 * count * args.cvar_alpha / MIN_TAIL))  # pairs with half a tail each
+    measurable = max(1, int(count * args.cvar_alpha / MIN_TAIL))  # pairs that get a full tail each
     pairs = pairs[: min(measurable, math.ceil(settings.selection_pairs))]
 
     weights: Array = np.ones(len(pairs))

@@ -21,13 +21,13 @@ class CvarSettings:
     """times alpha, added to the predicted chance of a shortfall: no critic sees
     the farthest tail
     """
-    surprise_from: float = 60
+    surprise_from: float = 100
     """in episodes of more steps, the surprise begins to take the shortfall's place"""
-    surprise_span: float = 140
+    surprise_span: float = 100
     """its weight rises to 1 over so many further steps"""
     prize: float = 4
     """a gain of more std of the surprises is a prize, and is penalised no further"""
-    gradient_steps: float = 2400
+    gradient_steps: float = 4000
     """a run that would have fewer gets more minibatches, up to 16"""
 
     # Exploration

@@ -103,3 +103,8 @@ def test_box_actions_narrow_with_the_annealing_also_across_a_resume(script, anne
         [0.6 * np.exp(-1.5 * 0.75 * anneal)] * 3, abs=1e-5
     )
     assert json.loads(Path("run/summary.json").read_text())["global_step"] == 256
+
+
+def test_a_mean_beyond_a_bound_is_pulled_back_and_an_unbounded_one_is_not(script):
+    space = script.spaces.Box(np.float32([-1, -1, -np.inf]), np.float32([1, 1, np.inf]))
+    assert script.BoxActions(space).overshoot(torch.tensor([[0.9, -3, 50]])).tolist() == [4]

@@ -116,7 +116,7 @@ def test_the_penalty_is_a_square_up_to_one_std_and_then_grows_linearly():
     assert not penalty(surprises, 9, std=0).any()  # before the first reward
 
 
-@pytest.mark.parametrize(("length", "weight"), [(0, 0), (60, 0), (95, 0.25), (999, 1)])
+@pytest.mark.parametrize(("length", "weight"), [(0, 0), (100, 0), (125, 0.25), (999, 1)])
 def test_the_penalty_grows_with_the_length_of_the_episodes(length, weight):
     assert CvarConstraint(0.0, 0.1, length=length).surprise_weight() == pytest.approx(weight)
 
@@ -154,7 +154,7 @@ def test_the_policy_pays_for_the_surprises_beside_the_shortfall(distributional):
     assert objective(agent, **rollout).ravel() == pytest.approx(-paid / 2)
 
 
-@pytest.mark.parametrize(("length", "weight"), [(2, 0), (95, 0.25), (200, 1)])
+@pytest.mark.parametrize(("length", "weight"), [(2, 0), (125, 0.25), (200, 1)])
 def test_the_longer_the_episodes_the_more_the_action_noise_is_held_until_the_end(
     distributional, length, weight
 ):
@@ -191,7 +191,7 @@ def test_a_changed_constant_is_saved_and_reaches_the_steering(distributional):
     assert agent.constraint.aversion() == 7
 
 
-@pytest.mark.parametrize(("steps", "minibatches"), [(2e5, 16), (1e6, 5), (1e7, 4)])
+@pytest.mark.parametrize(("steps", "minibatches"), [(2e5, 16), (1e6, 8), (1e7, 4)])
 def test_a_short_run_under_a_limit_gets_more_minibatches(distributional, steps, minibatches):
     agent = fresh_agent(distributional, cvar_limit=0.0, total_timesteps=steps)
     assert agent.args.num_minibatches == minibatches
@@ -213,20 +213,18 @@ def test_in_long_episodes_the_network_sees_the_aversion_but_no_threshold(
 @pytest.mark.usefixtures("brief_selection")
 def test_a_run_is_loaded_with_the_noise_that_its_verdict_had(distributional):
     settings = dict(
-        env_id="Toy-v0", env_kwargs={"act": "box", "length": 81}, cvar_limit=0.0, eval_episodes=1
+        env_id="Toy-v0", env_kwargs={"act": "box", "length": 121}, cvar_limit=0.0, eval_episodes=1
     )
     summary = train(
         distributional,
         **settings,
         num_envs=11,
-        num_steps=82,
-        total_timesteps=11 * 81 + 1,
+        num_steps=122,
+        total_timesteps=11 * 121 + 1,
         update_epochs=1,
     )
     agent = distributional.load_policy("run").agent
-    assert agent.actions.noise_offset == pytest.approx(
-        -1.5 * (1 + 21 / 140) * (1 - 10 / (11 * 81 + 1))
-    )
+    assert agent.actions.noise_offset == pytest.approx(-1.5 * 1.21 * (1 - 10 / (11 * 121 + 1)))
     assert distributional.play_episodes(agent).returns.tolist() == summary["eval"]["returns"]
 
 

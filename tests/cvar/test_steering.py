@@ -91,11 +91,11 @@ def test_only_steered_episodes_reach_the_highest_aversion():
 def test_the_first_candidates_reach_near_the_limit_and_far_from_the_steered_aversion():
     constraint = CvarConstraint(0.0, 0.1, threshold=10.0, multiplier=6.4)
     candidates = constraint.candidates(np.random.default_rng(0))
-    assert candidates[:3] == [[10, 64], [10, 16], [0, 0]]
+    assert candidates[:3] == [[10, 64], [10, 256], [0, 0]]
     assert all(pair in candidates[:10] for pair in ([10, 1], [10, 1000], [1, 64]))
 
 
-@pytest.mark.parametrize(("length", "new", "kept"), [(9, 1, 400), (200, 1, 200), (9, 500, 500)])
+@pytest.mark.parametrize(("length", "new", "kept"), [(9, 1, 400), (200, 1, 100), (9, 500, 500)])
 def test_steering_looks_at_a_tail_or_two_and_at_all_new_episodes(length, new, kept):
     assert len(CvarConstraint(0.0, 0.05, length=length).recent([0.0] * 999, [1.0] * new)) == kept
 
