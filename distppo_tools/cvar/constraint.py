@@ -82,8 +82,8 @@ class CvarConstraint:
     def candidates(self, rng: np.random.Generator) -> list[list[float]]:
         """The pairs to measure, most needed first: many k at the steered v, and some at lower ones.
 
-        The actions' noise in training may have pushed the steered k up, and a tail that steering has
-        not seen may have left it too low.
+        The actions' noise in training may have pushed the steered k up, and a tail that steering
+        has not seen may have left it too low.
         """
         factors = (1, 4, 1 / 4, 16, 2, 1 / 2, 1 / 16, 1 / 64)
         ladder = [[self.threshold, self.aversion(factor)] for factor in factors]

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .agent import CvarAgent
 
 WIDE = 512  # environments of a native vector form, which steps many for the price of a few
+WIDE_SAVING = 3  # times as many steps, which so many environments play in the same time or less
 FEW = 31  # environments, up to which their number stays as it is
 WORLDS = 45  # that Thompson sampling draws
 NEIGHBOURS = 6  # new pairs in each early round
@@ -84,10 +85,12 @@ def measure(script: Script, agent: "CvarAgent", episodes: int = 0) -> Selection 
     pairs = agent.constraint.candidates(rng)
     if not pairs:
         return None
-    agent = widened(agent)
+    wide = widened(agent)
+    cost = settings.selection_cost * (1 if wide is agent else WIDE_SAVING)
+    agent = wide
     if not episodes:
         length = play(script, agent, agent.selection, 16, FIRST_STREAM).lengths.mean()
-        affordable = settings.selection_cost * agent.global_step / length
+        affordable = cost * agent.global_step / length
         episodes = int(min(affordable, settings.selection_episodes))
     rounds = math.ceil(settings.selection_rounds)
     count = episodes // rounds

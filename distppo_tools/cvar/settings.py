@@ -21,9 +21,9 @@ class CvarSettings:
     """times alpha, added to the predicted chance of a shortfall: no critic sees
     the farthest tail
     """
-    surprise_from: float = 100
+    surprise_from: float = 80
     """in episodes of more steps, the surprise begins to take the shortfall's place"""
-    surprise_span: float = 100
+    surprise_span: float = 120
     """its weight rises to 1 over so many further steps"""
     prize: float = 4
     """a gain of more std of the surprises is a prize, and is penalised no further"""
@@ -74,7 +74,7 @@ class CvarSettings:
 
     # Selection
     selection_cost: float = 2
-    """the selection plays at most this many times the steps of training"""
+    """the selection plays at most this many times the steps of training; native forms play more"""
     selection_episodes: float = 200_000
     """and at most so many episodes, since the checkpoint keeps every return"""
     selection_rounds: float = 6

@@ -116,7 +116,7 @@ def test_the_penalty_is_a_square_up_to_one_std_and_then_grows_linearly():
     assert not penalty(surprises, 9, std=0).any()  # before the first reward
 
 
-@pytest.mark.parametrize(("length", "weight"), [(0, 0), (100, 0), (125, 0.25), (999, 1)])
+@pytest.mark.parametrize(("length", "weight"), [(0, 0), (80, 0), (110, 0.25), (999, 1)])
 def test_the_penalty_grows_with_the_length_of_the_episodes(length, weight):
     assert CvarConstraint(0.0, 0.1, length=length).surprise_weight() == pytest.approx(weight)
 
@@ -154,7 +154,7 @@ def test_the_policy_pays_for_the_surprises_beside_the_shortfall(distributional):
     assert objective(agent, **rollout).ravel() == pytest.approx(-paid / 2)
 
 
-@pytest.mark.parametrize(("length", "weight"), [(2, 0), (125, 0.25), (200, 1)])
+@pytest.mark.parametrize(("length", "weight"), [(2, 0), (110, 0.25), (200, 1)])
 def test_the_longer_the_episodes_the_more_the_action_noise_is_held_until_the_end(
     distributional, length, weight
 ):
@@ -224,7 +224,9 @@ def test_a_run_is_loaded_with_the_noise_that_its_verdict_had(distributional):
         update_epochs=1,
     )
     agent = distributional.load_policy("run").agent
-    assert agent.actions.noise_offset == pytest.approx(-1.5 * 1.21 * (1 - 10 / (11 * 121 + 1)))
+    assert agent.actions.noise_offset == pytest.approx(
+        -1.5 * (1 + 41 / 120) * (1 - 10 / (11 * 121 + 1))
+    )
     assert distributional.play_episodes(agent).returns.tolist() == summary["eval"]["returns"]
 
 

@@ -189,7 +189,7 @@ def test_a_limit_is_judged_on_fresh_episodes_within_its_share_of_the_cost(distri
     summary = train(distributional, **settings, cvar_limit=-20.0)
     assert (
         len(summary["eval"]["returns"]) == 4096 / 4
-        and measured_episodes(distributional) == 2 * 4096 // 6 * 6
+        and measured_episodes(distributional) == 6 * 4096
     )
     assert summary["eval"]["undiscounted_cvar"] == summary["eval"]["cvar"]
     assert "discounted by 0.9; the undiscounted CVaR is" in capsys.readouterr().out
@@ -225,8 +225,8 @@ def test_a_short_run_gives_no_figure_and_says_why(distributional, capsys):
     assert "steering never started, which takes 200 episodes" in err
 
 
-@pytest.mark.parametrize(("steps", "measured"), [(900, 600), (120, 240)])
-def test_a_selection_costs_twice_the_training_up_to_its_most_episodes(
+@pytest.mark.parametrize(("steps", "measured"), [(900, 600), (40, 240)])
+def test_a_selection_in_a_native_form_costs_six_times_the_training_up_to_its_most_episodes(
     distributional, steps, measured
 ):
     agent = fresh_agent(
@@ -262,7 +262,7 @@ def test_more_episodes_buy_a_finer_selection_which_holds_until_the_run_trains_on
         **BET,
         cvar_limit=-4.0,
         total_timesteps=1024,
-        cvar_options={"selection_cost": 0.5},
+        cvar_options={"selection_cost": 1 / 6},
     )
     before = Path("run/checkpoint.pt").read_bytes()
     assert (

@@ -6,13 +6,15 @@ import importlib
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
 import tyro
 from matplotlib.figure import Figure
-from support import ALL, ROOT, command_line, quantile
+from support import ALL, ROOT, command_line, quantile, train
 
 from benchmark import run
 from benchmark.report import __main__ as report
@@ -62,7 +64,7 @@ def test_every_command_runs(page, monkeypatch):
     for first, *flags in commands(page):
         if first in SCRIPTS:
             flags = [flag.replace("50000", "60") for flag in flags]
-            flags = [flag.replace('steps": 2000', 'steps": 9') for flag in flags]
+            flags = [x.replace("false}", 'false, "max_num_frames_per_episode": 99}') for x in flags]
             small = [
                 "--total-timesteps",
                 1,
@@ -95,7 +97,10 @@ def test_every_command_runs(page, monkeypatch):
             module = importlib.import_module(
                 flags[0] + ".__main__" * (flags[0] == "benchmark.report")
             )
-            tyro.cli(accepting(module.main), args=flags[1:])
+            if flags[0] == "benchmark.images":
+                tyro.cli(accepting(getattr(module, flags[1])), args=flags[2:])
+            else:
+                tyro.cli(accepting(module.main), args=flags[1:])
     if page.name == "experiments.md":  # its examples use the runs of its commands
         tuning, exported = (executed(block) for block in blocks(page.read_text(), "python"))
         assert [trial.state.name for trial in tuning["study"].trials] == ["COMPLETE", "PRUNED"]
@@ -103,9 +108,30 @@ def test_every_command_runs(page, monkeypatch):
 
 
 def test_the_python_example_runs():
-    names = executed(*blocks((ROOT / "docs/environments.md").read_text(), "python"))
+    names = executed(blocks((ROOT / "docs/environments.md").read_text(), "python")[1])
     assert names["summary"]["eval"]["lengths"] == [20] * 32
     assert names["truncated"] and names["outlook"].cvar(0.05) < names["outlook"].mean()
+
+
+def test_the_envpool_recipe_trains_with_the_runs_seed(monkeypatch):
+    """The stand-in has EnvPool's interface: spaces of one environment, and a seed when made."""
+
+    def make_gymnasium(task, num_envs, seed=None):
+        envs = gym.make_vec(task, num_envs)
+        seeds.append(seed)
+        return SimpleNamespace(
+            observation_space=envs.single_observation_space,
+            action_space=envs.single_action_space,
+            reset=lambda: envs.reset(seed=seed),
+            step=envs.step,
+        )
+
+    seeds = []
+    monkeypatch.setitem(sys.modules, "envpool", SimpleNamespace(make_gymnasium=make_gymnasium))
+    executed(blocks((ROOT / "docs/environments.md").read_text(), "python")[0])
+    task = dict(env_id="Pool-v0", native_envs=True, env_kwargs={"task": "CartPole-v1"})
+    result = train(quantile, **task)["eval"]
+    assert result["returns"] == result["lengths"] and len(set(seeds) - {None}) == 2
 
 
 def test_the_readme_quotes_the_script():
