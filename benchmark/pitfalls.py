@@ -34,6 +34,7 @@ class Pitfall(NamedTuple):
 
 
 CUT_FIRST, CUT_LAST = "% of gradients cut, first minibatch", "% of gradients cut, last minibatch"
+PLAIN = dict(update_epochs=4, novelty_coef=0.0, barrier_coef=0.0)  # so that only the fault shows
 CARTPOLE = dict(num_envs=64, num_steps=16, total_timesteps=25_000, clip_range_vf=0.2)
 NOISE = dict(
     env_id="benchmark.envs:Noise-v0",
@@ -178,9 +179,7 @@ def measure(pitfall: Pitfall, wrong: bool, seed: int, **changes: object) -> Figu
         np.errstate(invalid="ignore"),
     ):
         result = module.train(
-            module.Args(
-                **{"update_epochs": 4} | pitfall.settings | changes, seed=seed, run_dir=folder
-            )
+            module.Args(**PLAIN | pitfall.settings | changes, seed=seed, run_dir=folder)
         )["eval"]
         if all(weight.isfinite().all() for weight in seen["last"][0].parameters()):
             figures |= {"return": result["mean"], "predicted mean": result["predicted_mean"]}

@@ -53,14 +53,16 @@ def test_a_limit_is_refused_where_the_reported_score_is_not_the_sum_of_rewards(d
 
 
 def test_an_evaluation_under_another_limit_changes_nothing(distributional):
-    train(distributional, **BET, cvar_limit=-4.0, total_timesteps=512)
+    brief = dict(total_timesteps=512, cvar_options={"selection_episodes": 1000})
+    train(distributional, **BET, **brief, cvar_limit=-4.0)
     before = folder_content()
     assert len(judged(distributional, cvar_limit=-8.0, eval_episodes=3000)["returns"]) == 3000
     assert folder_content() == before
 
 
 def test_an_export_has_the_verdict_of_the_policy_that_it_exports(distributional):
-    first = train(distributional, **BET, cvar_limit=-4.0, total_timesteps=512)["eval"]
+    brief = dict(total_timesteps=512, cvar_options={"selection_episodes": 1000})
+    first = train(distributional, **BET, **brief, cvar_limit=-4.0)["eval"]
     agent = distributional.load_policy("run").agent
     assert export.own_verdict(agent, Path("run"))["cvar"] == first["cvar"]
     second = judged(distributional, eval_episodes=3000)

@@ -128,7 +128,7 @@ def test_neighbours_scatter_around_the_averse_pairs_that_have_weight():
     )
 
 
-@pytest.mark.parametrize(("episodes", "searches"), [(24_000, True), (600, False)])
+@pytest.mark.parametrize(("episodes", "searches"), [(48_000, True), (1200, False)])
 def test_a_selection_with_many_episodes_finds_a_better_pair_between_two(
     monkeypatch, episodes, searches
 ):
@@ -177,7 +177,7 @@ def test_the_first_round_has_as_many_pairs_as_the_settings_allow(monkeypatch, se
     assert (
         sum(
             x in pairs
-            for x in measured(monkeypatch, lambda *_: 0.0, pairs, 12_000, **settings).pairs
+            for x in measured(monkeypatch, lambda *_: 0.0, pairs, 24_000, **settings).pairs
         )
         == count
     )

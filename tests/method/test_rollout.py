@@ -93,7 +93,7 @@ def test_one_hot_parts_are_not_normalised(script):
     rollout.valid[:] = True
     agent.observation_encoder.update(rollout)
     seen = agent.observation_encoder(rollout.observation).numpy()
-    z = 5 * np.sinh(seen[:, :2] / 5)  # before the soft clip
+    z = seen[:, :2]
     np.testing.assert_allclose([z.mean(0), z.std(0)], [[0, 0], [1, 1]], atol=1e-6)
     assert (seen[:, 2:5] == np.eye(3)[rollout.observation[1].ravel().numpy()]).all()
     assert (seen[:, 5:] == rollout.observation[2].reshape(64, 2).numpy()).all()

@@ -83,8 +83,14 @@ def test_both_exports_agree_with_the_loaded_policy(case):
     ]
     env = gym.make(settings["env_id"], **settings["env_kwargs"], disable_env_checker=True)
     compare(script, script.load_policy("run", **limit), env, players, layout)
+
+    def fill(name):
+        """A value within the space. That of multi_discrete starts at 1."""
+        return name != "observation" or settings["env_kwargs"].get("observe") == "multi_discrete"
+
     batch = {
-        name: np.full([3, *x["shape"][1:]], 1, x["dtype"]) for name, x in layout["inputs"].items()
+        name: np.full([3, *x["shape"][1:]], fill(name), x["dtype"])
+        for name, x in layout["inputs"].items()
     }
     assert [len(player(batch)["value"]) for player in players] == [3, 3]
 
