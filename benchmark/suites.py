@@ -1,8 +1,6 @@
 """Every training run behind the docs, as the command that a user would type."""
 
-import json
 import re
-import shlex
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -55,12 +53,9 @@ def results(suite: str, case: str, script: str) -> list[dict]:
     return [result for job in chosen if (result := job.result(RESULTS / suite))]
 
 
-def ours(name: str, **kwargs: object) -> str:
-    """The flags that select one of the environments in benchmark.envs."""
-    return (
-        f"--env-id benchmark.envs:{name}-v0"
-        + f" --env-kwargs {shlex.quote(json.dumps(kwargs))}" * bool(kwargs)
-    )
+def ours(name: str) -> str:
+    """The flags that select one of the vector forms in benchmark.envs."""
+    return f"--env-id benchmark.envs:{name}-v0 --native-envs"
 
 
 DISTRIBUTIONAL, MODES = ("quantile", "categorical"), ("modes",)
@@ -79,59 +74,17 @@ def basics() -> list[Job]:
 
 
 CORES = ("lstm", "gru", "ssm", "lru", "attention")
-RECALL = "--gae-lambda 0.8 --num-envs 16 --num-steps 256 --eval-episodes 200"
-EVERY_CORE = "--gae-lambda 0.8 --num-steps 128 --update-epochs 2 --eval-episodes 100"
-EASY = [
-    *(
-        "Autoencode",
-        "Battleship",
-        "Concentration",
-        "CountRecall",
-        "HigherLower",
-        "MineSweeper",
-        "MultiarmedBandit",
-    ),
-    *(
-        "RepeatFirst",
-        "RepeatPrevious",
-        "PositionOnlyCartPole",
-        "VelocityOnlyCartpole",
-        "NoisyPositionOnlyCartPole",
-    ),
-]
+EVERY_CORE = "--gae-lambda 0.8 --num-steps 128 --num-envs 16 --update-epochs 2 --eval-episodes 100"
+EASY = ("Autoencode", "RepeatPrevious", "NoisyPositionOnlyCartPole")
 
 
 def popgym() -> list[Job]:
-    """Every core on POPGym's Easy tasks with discrete actions."""
-    cases = {
-        f"{task} {core}": (
-            f"--env-id popgym:popgym-{task}Easy-v0 {EVERY_CORE} --total-timesteps 1e6 --core {core}"
-        )
-        for task, core in product(EASY, CORES)
-    }
+    """Every core on three of POPGym's Easy tasks."""
+    cases = {}
+    for task, core in product(EASY, CORES):
+        flags = f"--env-id popgym:popgym-{task}Easy-v0 --total-timesteps 5e5"
+        cases[f"{task} {core}"] = f"{flags} {EVERY_CORE} --core {core}"
     return jobs(cases, MODES, seeds=1)
-
-
-# For each task: its flags, its steps and its seeds.
-LOOKUPS = {
-    "AutoencodeEasy": ("--env-id popgym:popgym-AutoencodeEasy-v0", 500_000, 3),
-    "AutoencodeMedium": ("--env-id popgym:popgym-AutoencodeMedium-v0", 1_000_000, 3),
-    "RepeatPreviousMedium": ("--env-id popgym:popgym-RepeatPreviousMedium-v0", 1_000_000, 3),
-    "CountRecallEasy": ("--env-id popgym:popgym-CountRecallEasy-v0", 2_000_000, 1),
-    "ConcentrationEasy": ("--env-id popgym:popgym-ConcentrationEasy-v0", 2_000_000, 1),
-    "a cue 200 steps back": (ours("DelayedCue", delay=200), 300_000, 3),
-    "CartPole": ("--env-id CartPole-v1", 200_000, 3),
-}
-
-
-def attention() -> list[Job]:
-    return [
-        job
-        for case, (task, steps, seeds) in LOOKUPS.items()
-        for job in jobs(
-            {case: f"{task} --core attention {RECALL} --total-timesteps {steps}"}, MODES, seeds
-        )
-    ]
 
 
 CLIFF = (
@@ -161,7 +114,7 @@ UNTUNED = ("Dive", "Harvest")  # every other task has had a part in tuning, or i
 
 def limited(name: str, steps: str, limit: float) -> list[Job]:
     """Two seeds of the quantile script and one of the categorical; on Insure, one more."""
-    task = CLIFF if name == "CliffWalking" else f"{ours(name)} --native-envs"
+    task = CLIFF if name == "CliffWalking" else ours(name)
     flags = f"{task} --cvar-alpha {RISKS[name][0]} --total-timesteps {steps} --cvar-limit {limit}"
     case = {f"{name} {steps} {limit}": flags}
     runs = jobs(case, ("quantile",), 3 if name == "Insure" else 2) + jobs(case, ("categorical",), 1)
@@ -170,9 +123,7 @@ def limited(name: str, steps: str, limit: float) -> list[Job]:
 
 def cvar() -> list[Job]:
     """No flags but the task's. A case is a task, its steps, and its limit or `frontier`."""
-    flags = (
-        f"{ours('Venture')} --native-envs --cvar-alpha 0.2 --total-timesteps 2e6 --cvar-frontier"
-    )
+    flags = f"{ours('Venture')} --cvar-alpha 0.2 --total-timesteps 2e6 --cvar-frontier"
     case = {"Venture 2e6 frontier": flags}
     frontier = jobs(case, ("quantile",), 2) + jobs(case, ("categorical",), 1)
     suite = [job._replace(limits=LIMITS) for job in frontier]
@@ -198,11 +149,9 @@ def arms(
 
 def mechanisms() -> list[Job]:
     """Each on the ground where it should win."""
-    noisy = {f"noise {x}": f"{study.noisy_cartpole(x)} {study.SMALL}" for x in study.NOISES}
     return [
         *arms({"overfitting": study.OVERFITTING}, study.CLIPPING),
-        *arms({"exact values": f"{study.TASKS['FrozenLake'].flags} {study.SMALL}"}, study.TWINS),
-        *arms(noisy, study.DISTRIBUTIONS),
+        *arms({"exact values": f"--env-id FrozenLake-v1 {study.SMALL}"}, study.TWINS),
         *arms({"rare loss": f"{study.RARE} {study.SMALL}"}, study.LOSSES),
     ]
 
@@ -221,16 +170,12 @@ def mujoco() -> list[Job]:
 SUITES: dict[str, list[Job]] = {
     "basics": basics(),
     "popgym": popgym(),
-    "attention": attention(),
     "cvar": cvar(),
-    "critics": arms(
-        {name: f"{task.flags} {study.SMALL}" for name, task in study.TASKS.items()}, study.CRITICS
-    ),
+    "critics": arms({name: task.flags for name, task in study.TASKS.items()}, study.CRITICS),
     "mechanisms": mechanisms(),
     "modes": arms(
         {name: f"{x} {study.RECALL}" for name, x in study.MEMORY_TASKS.items()},
         study.MODES,
-        study.MODE_SEEDS,
     ),
     "mujoco": mujoco(),
 }

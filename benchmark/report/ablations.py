@@ -6,18 +6,12 @@ import numpy as np
 from numpy import ndarray as Array
 
 from benchmark import study
-from benchmark.report.effects import effect, measured
+from benchmark.report.effects import effect, measured, points
 from benchmark.storage import load
 from distppo_tools.experiments import statistics
 from distppo_tools.experiments.tables import layout
 
-CONTRASTS = {
-    "two critics, against one": ("two", "one"),
-    "clipped, against unclipped": ("clipped", "unclipped"),
-    "quantile, against scalar": ("quantile", "scalar"),
-    "categorical, against scalar": ("categorical", "scalar"),
-    "categorical, against quantile": ("categorical", "quantile"),
-}
+CHANGES = [arm for arm in study.CRITICS if arm != study.MAIN]
 
 
 def cell(samples: Array, digits: int = 0, sign: str = "z") -> str:
@@ -31,19 +25,34 @@ def change(samples: Array, digits: int = 0) -> str:
 
 
 def critics() -> str:
+    rows = []
+    for arm in study.CRITICS:
+        score = statistics.interquartile_mean([points(task, arm, "final") for task in study.TASKS])
+        gaps = [change(effect(arm, x), 1) if arm in CHANGES else "" for x in ("final", "learning")]
+        rows.append([arm, "{:.0f} ({:.0f} to {:.0f})".format(*score), *gaps])
+    return layout(["points", "interquartile mean", "final", "learning"], rows)
+
+
+def by_task() -> str:
     rows = [
         [
-            name,
-            *(change(100 * effect(*pair, measure), 1) for measure in ("learning", "final")),
-            change(effect(*pair, "mean error"), 3),
-            "" if "scalar" in pair else change(effect(*pair, "tail error"), 3),
-            change(100 * np.expm1(effect(*pair, "log seconds"))),
+            task,
+            cell(points(task, study.MAIN, "final")),
+            *(change(effect(arm, "final", [task])) for arm in CHANGES),
         ]
-        for name, pair in CONTRASTS.items()
+        for task in study.TASKS
     ]
-    return layout(
-        ["", "learning, points", "final, points", "mean error", "tail error", "time, %"], rows
-    )
+    return layout(["final points", study.MAIN, *CHANGES], rows)
+
+
+def tasks() -> str:
+    rows = []
+    for name, task in study.TASKS.items():
+        rises = np.concatenate([measured("critics", name, x, "late rise") for x in study.CRITICS])
+        rise = 100 * rises.mean() / (task.good - task.random)
+        steps = f"{float(task.steps):,.0f}"
+        rows.append([name, f"`{task.env_id}`", steps, task.random, task.good, f"{rise:+z.1f}"])
+    return layout(["task", "id", "steps", "0 points", "100 points", "late rise"], rows)
 
 
 def against_first(
@@ -79,16 +88,6 @@ def clipping() -> str:
     return against_first("mechanisms", "overfitting", study.CLIPPING, columns)
 
 
-def noise() -> str:
-    rows = []
-    for std in study.NOISES:
-        scalar, *others = (
-            measured("mechanisms", f"noise {std}", arm, "final") for arm in study.DISTRIBUTIONS
-        )
-        rows.append([std, cell(scalar), *(change(x - scalar) for x in others)])
-    return layout(["std of the noise", *study.DISTRIBUTIONS], rows)
-
-
 def rare_loss() -> str:
     rows = [["the truth", f"{study.RARE_MEAN:.2f}", f"{study.RARE_CVAR:.1f}"]]
     for arm in study.LOSSES:
@@ -104,20 +103,11 @@ def rare_loss() -> str:
 
 
 def modes() -> str:
-    def log_seconds(arm: str) -> Array:
-        return np.mean(
-            [measured("modes", task, arm, "log seconds") for task in study.MEMORY_TASKS], 0
-        )
-
     rows = [
-        [
-            arm,
-            *(cell(measured("modes", task, arm, "final"), 2) for task in study.MEMORY_TASKS),
-            "" if arm == "full" else change(100 * np.expm1(log_seconds(arm) - log_seconds("full"))),
-        ]
+        [arm, *(cell(measured("modes", task, arm, "final"), 2) for task in study.MEMORY_TASKS)]
         for arm in study.MODES
     ]
-    return layout(["", *study.MEMORY_TASKS, "time against full, %"], rows)
+    return layout(["", *study.MEMORY_TASKS], rows)
 
 
 def scaling(key: str, checkpointing: bool) -> dict[int, Array]:

@@ -13,16 +13,22 @@ from benchmark import study
 from benchmark.storage import RESULTS
 from benchmark.suites import SUITES
 
-Measure = Callable[[dict], float]
 CURVE = "charts/episodic_return"
-MEASURES: dict[str, Measure] = {
-    "learning": lambda run: np.mean(run[CURVE], 0)[1],
+MEASURES: dict[str, Callable[[dict], float]] = {
+    "learning": lambda run: area(np.array(run[CURVE]), 0, run["global_step"]),
     "final": lambda run: run["mean"],
-    "mean error": lambda run: abs(run["predicted_mean"] - run["mean"]) / run["std"],
-    "tail error": lambda run: abs(run["predicted_cvar"] - run["cvar"]) / run["std"],
-    "seconds": lambda run: run["train_seconds"],
-    "log seconds": lambda run: np.log(run["train_seconds"]),
+    "late rise": lambda run: late_rise(np.array(run[CURVE]), run["global_step"]),
 }
+
+
+def area(curve: Array, start: float, end: float) -> float:
+    """The mean of a curve of (step, return) between two steps. It is flat beyond its ends."""
+    return float(np.interp(np.linspace(start, end, 101), *curve.T).mean())
+
+
+def late_rise(curve: Array, steps: float) -> float:
+    """How far the last tenth of a run is above the tenth before it."""
+    return area(curve, 0.9 * steps, steps) - area(curve, 0.8 * steps, 0.9 * steps)
 
 
 @cache
@@ -38,39 +44,21 @@ def runs(suite: str, task: str, arm: str) -> list[dict]:
 
 def measured(suite: str, task: str, arm: str, measure: str) -> Array:
     """A name from MEASURES, or a key of the results."""
-    return np.array(
-        [
-            MEASURES[measure](run) if measure in MEASURES else run[measure]
-            for run in runs(suite, task, arm)
-        ]
-    )
+    read = MEASURES.get(measure, lambda run: run[measure])
+    return np.array([read(run) for run in runs(suite, task, arm)])
 
 
 def curves(suite: str, task: str, arm: str) -> list[Array]:
     return [np.array(run[CURVE]) for run in runs(suite, task, arm)]
 
 
-def level(word: str, measure: str, tasks: Iterable[str]) -> Array:
-    """The mean over these tasks and over all critics with this word in their name.
-
-    Returns are normalised.
-    """
-    found = []
-    for task in tasks:
-        _, random, good = study.TASKS[task]
-        for arm in study.CRITICS:
-            if word in arm.split() and not (measure == "tail error" and "scalar" in arm):
-                x = measured("critics", task, arm, measure)
-                found.append(
-                    (x - random) / (good - random) if measure in ("learning", "final") else x
-                )
-    return np.mean(found, 0)
+def points(task: str, arm: str, measure: str) -> Array:
+    """A return of the main study, where a random policy has 0 and a good one 100."""
+    _, _, random, good = study.TASKS[task]
+    return 100 * (measured("critics", task, arm, measure) - random) / (good - random)
 
 
-def effect(word: str, baseline: str, measure: str, tasks: Iterable[str] = ()) -> Array:
-    """Errors concern the tasks whose truth is known.
-
-    Arms share their seeds, so the difference is paired.
-    """
-    tasks = list(tasks) or list(study.KNOWN if "error" in measure else study.TASKS)
-    return level(word, measure, tasks) - level(baseline, measure, tasks)
+def effect(arm: str, measure: str, tasks: Iterable[str] = study.TASKS) -> Array:
+    """An arm's points less the main job's, seed by seed and averaged over the tasks."""
+    gaps = [points(task, arm, measure) - points(task, study.MAIN, measure) for task in tasks]
+    return np.mean(gaps, axis=0)

@@ -18,8 +18,9 @@ def judged(case: str, limit: float) -> list[dict]:
 
 
 def measured() -> list[tuple[str, float]]:
-    """Each case, with each of its limits."""
-    return list(dict.fromkeys((job.case, x) for job in SUITES["cvar"] for x in job.limits))
+    """Each case that has been run, with each of its limits."""
+    cases = dict.fromkeys((job.case, x) for job in SUITES["cvar"] for x in job.limits)
+    return [case for case in cases if judged(*case)]
 
 
 def holds(run: dict, limit: float) -> bool:

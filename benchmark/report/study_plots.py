@@ -1,7 +1,5 @@
 """The figures of the study."""
 
-from collections.abc import Iterable
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -9,7 +7,7 @@ from numpy import ndarray as Array
 
 from benchmark import study
 from benchmark.report import ablations
-from benchmark.report.effects import curves, effect, measured
+from benchmark.report.effects import curves, effect
 from distppo_tools.experiments import statistics
 from distppo_tools.experiments.plots import learning_curves, panels
 
@@ -30,39 +28,12 @@ def intervals(axes: Axes, rows: dict[str, Array], title: str, mark: float | None
     )
 
 
-def by_task(axes: Axes, word: str, baseline: str) -> None:
-    rows = {task: 100 * effect(word, baseline, "learning", [task]) for task in study.TASKS}
-    intervals(axes, rows, f"{word} less {baseline}: points of learning", 0)
-
-
-def by_arm(task: str, arms: Iterable[str], measure: str) -> dict[str, Array]:
-    return {arm: measured("mechanisms", task, arm, measure) for arm in arms}
-
-
-def twins() -> Figure:
-    left, right = (figure := panels(2)).axes
-    by_task(left, "two", "one")
-    intervals(
-        right, by_arm("exact values", study.TWINS, "value_bias"), "predicted less exact value", 0
-    )
-    return figure
-
-
-def clipping() -> Figure:
-    left, right = (figure := panels(2, 5.4)).axes
-    by_task(left, "clipped", "unclipped")
-    intervals(
-        right, by_arm("overfitting", study.CLIPPING, "final"), "final return on noisy CartPole"
-    )
-    return figure
-
-
-def distribution() -> Figure:
-    left, middle, right = (figure := panels(3, 4.2)).axes
-    by_task(left, "quantile", "scalar")
-    by_task(middle, "categorical", "scalar")
-    tails = by_arm("rare loss", [arm for arm in study.LOSSES if arm != "scalar"], "predicted_cvar")
-    intervals(right, tails, "predicted CVaR of a rare loss", study.RARE_CVAR)
+def critics() -> Figure:
+    """Each change to the main job, over all tasks."""
+    figure = panels(2, 5.4)
+    for axes, measure in zip(figure.axes, ("final", "learning"), strict=True):
+        rows = {arm: effect(arm, measure) for arm in ablations.CHANGES}
+        intervals(axes, rows, f"{measure}: points above the main job", 0)
     return figure
 
 
@@ -83,18 +54,11 @@ def memory() -> Figure:
     return figure
 
 
-def scripts(*kinds: str) -> Figure:
-    """Twin clipped critics on the six quick tasks."""
-    names = {kind: f"{kind} critics" for kind in kinds}
-    found = {
-        x: {names[kind]: curves("critics", x, f"{kind} two clipped") for kind in kinds}
-        for x in study.TASKS
-    }
+def learning() -> Figure:
+    arms = study.CRITICS
+    found = {task: {arm: curves("critics", task, arm) for arm in arms} for task in study.TASKS}
     return learning_curves(found, 3.8)
 
 
 def figures() -> dict[str, Figure]:
-    pages = {"curves": scripts(*study.KINDS)}
-    return pages | {
-        draw.__name__: draw() for draw in (twins, clipping, distribution, modes, memory)
-    }
+    return {draw.__name__: draw() for draw in (learning, critics, modes, memory)}

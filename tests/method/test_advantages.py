@@ -162,3 +162,20 @@ def test_learning_rate_falls_linearly_and_stays_positive(script, total):
     assert logged("charts/learning_rate") == pytest.approx(
         [0.01 * (1 - start / total) for start in starts]
     )
+
+
+@pytest.mark.parametrize(("progress", "weight"), [(0, 0.2), (0.25, 0.1), (0.5, 0), (0.9, 0)])
+def test_novelty_is_added_to_the_advantages_until_half_of_the_run(script, progress, weight):
+    task = dict(env_id="Toy-v0", env_kwargs={"scale": 0}, gamma=0.8, gae_lambda=0.6)
+    agent = make_agent(script, **task)
+    agent.progress = progress
+    ((rollout, last),) = rollouts(script, agent)
+    features = torch.cat([rollout.features, last[None]]).double().numpy()
+    z = (features - features.mean((0, 1))) / (features.std((0, 1), ddof=1) + 0.01)
+    rewards = np.log(1 + (z**2).mean(-1))[1:]
+    done = rollout.done.numpy()
+    sums = naive_gae(rewards - rewards.mean(), np.zeros((17, 4)), done, done, 0.8, 0.6)
+    sums *= rollout.valid.numpy()
+    # The task pays nothing, so novelty is all that the advantages hold.
+    found = make_batch(script, agent, rollout, last).advantages
+    np.testing.assert_allclose(found, weight * (sums - sums.mean()) / sums.std(), atol=1e-3)

@@ -10,20 +10,24 @@ from benchmark import edits, study, values
 from benchmark.report import ablations, effects
 
 
-def test_an_effect_is_a_paired_difference_in_shares_of_each_tasks_range(monkeypatch):
-    """A second critic adds a tenth of the range on the first seed and three
-    tenths on the second.
-    """
+def test_an_effect_is_a_paired_difference_in_points_of_each_tasks_range(monkeypatch):
+    """One critic adds a tenth of the range on the first seed, and three tenths on the second."""
 
     def measured(suite, task, arm, measure):
-        _, random, good = study.TASKS[task]
-        return len(task) * ("quantile" in arm) + (good - random) * np.array([0.1, 0.3]) * (
-            "two" in arm
-        )
+        _, _, random, good = study.TASKS[task]
+        shares = np.array([0.5, 0.2]) + np.array([0.1, 0.3]) * (arm == "one critic")
+        return random + (good - random) * shares
 
     monkeypatch.setattr(effects, "measured", measured)
-    assert effects.effect("two", "one", "final") == pytest.approx([0.1, 0.3])
-    assert effects.effect("clipped", "unclipped", "final") == pytest.approx([0, 0])
+    assert effects.points("Reacher", study.MAIN, "final") == pytest.approx([50, 20])
+    assert effects.effect("one critic", "final") == pytest.approx([10, 30])
+    assert effects.effect("no clip", "final") == pytest.approx([0, 0])
+
+
+def test_learning_is_averaged_over_steps_and_not_over_logged_points():
+    run = {effects.CURVE: [[0, 0], [1, 2], [2, 4], [100, 200]], "global_step": 100}
+    assert effects.MEASURES["learning"](run) == pytest.approx(100)
+    assert effects.MEASURES["late rise"](run) == pytest.approx(20)
 
 
 def test_a_change_is_bold_only_if_its_interval_leaves_out_zero():
