@@ -28,7 +28,9 @@ PONG = dict(env_id="ale_py:ALE/Pong-v5", native_envs=True, env_kwargs={"reward_c
 GAMES = ("Breakout", "Asterix", "SpaceInvaders")
 EPOCHS = 4
 MINIBATCHES = 4
-OURS: dict = dict(core="none", hidden_size=128, num_steps=32, update_epochs=2)  # on MinAtar
+# On MinAtar. These were the best of three trials on Asterix, with seed 101.
+OURS: dict = dict(core="none", hidden_size=128, num_steps=32, learning_rate=1e-3)
+OURS |= dict(novelty_coef=0.0, barrier_coef=0.0)
 # The Atari settings of RL Baselines3 Zoo, but for the learning rate.
 PEER: dict = dict(n_steps=128, batch_size=256, n_epochs=4, ent_coef=0.01)
 PEER_RATE = 1e-3

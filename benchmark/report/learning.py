@@ -1,9 +1,11 @@
 """Tables of what the scripts learn on standard tasks."""
 
+from collections import defaultdict
 from statistics import mean
 
 from benchmark import basket, departures
 from benchmark.report.cells import each, values
+from benchmark.storage import RESULTS, read_suite
 from benchmark.suites import SUITES, results
 from distppo_tools.experiments import statistics
 from distppo_tools.experiments.tables import layout
@@ -91,3 +93,15 @@ def judged() -> str:
     gaps[list(JUDGED).index("modes")] = ""
     rows += [["score", *scores, 0, 1], ["mean points above scalar", *gaps, "", ""]]
     return layout(["task", *JUDGED.values(), "random", "good"], rows)
+
+
+def minatar() -> str:
+    found: dict = defaultdict(lambda: defaultdict(list))
+    for name, run in sorted(read_suite(RESULTS / "minatar.jsonl").items()):
+        learner, game, _ = name.replace(":", "").split()
+        found[game][learner].append(run["mean"])
+    rows = [
+        [game, *(f"{mean(x[side]):.1f} ({each(x[side], 1)})" for side in ("ours", "peer"))]
+        for game, x in found.items()
+    ]
+    return layout(["mean (each seed)", "quantile script", "Stable-Baselines3"], rows)
