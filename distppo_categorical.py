@@ -96,7 +96,7 @@ class Args:
     gamma: float | None = None
     """discount factor; fitted: 0.99, but for Box actions it follows the time limit"""
     gae_lambda: float | None = None
-    """how far advantages and targets follow real rewards; fitted: 0.95, or by the time limit"""
+    """how far advantages and targets follow real rewards; fitted: 0.99"""
     bootstrap_truncation: bool = True
     """treat a time limit as an interruption, and not as the end of the task; off at gamma 1"""
     clip_coef: float = 0.2
@@ -257,7 +257,7 @@ class FittedArgs(Args):
 
 def fit_defaults(args: Args, task: Task) -> FittedArgs:
     """All that is chosen from the task. It happens once, and the run prints the result."""
-    chosen: dict = dict(num_envs=32, update_epochs=4, gamma=0.99, gae_lambda=0.95, vf_coef=0.5)
+    chosen: dict = dict(num_envs=32, update_epochs=4, gamma=0.99, gae_lambda=0.99, vf_coef=0.5)
     chosen |= dict(num_minibatches=4, novelty_coef=0.2, eval_episodes=EVAL_EPISODES)
     is_control = isinstance(task.action_space, spaces.Box)
     if is_control and task.time_limit:
@@ -285,7 +285,8 @@ def fit_horizon(time_limit: int) -> dict[str, float]:
     Hansen et al. 2024, arxiv.org/abs/2310.16828.
     """
     horizon = min(max(time_limit / 5, 40), 200)
-    return {"gamma": 1 - 1 / horizon, "gae_lambda": 1 - 5 / horizon}
+    # Lambda stays high: this critic forgets rare failures soon, so it is trusted less.
+    return {"gamma": 1 - 1 / horizon}
 
 
 # ---- 2. Training ---------------------------------------------------------------------------------

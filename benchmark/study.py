@@ -16,6 +16,7 @@ class Task(NamedTuple):
     steps: str
     random: float  # about what a random policy earns, which scores 0
     good: float  # about the best mean, which scores 1
+    gae_lambda: float = 0.95  # the main job's default on this task
 
     @property
     def flags(self) -> str:
@@ -34,8 +35,8 @@ TASKS = {
     "FrozenLake": Task("FrozenLake-v1", "2e5", 0.015, 0.74),
     "RepeatPrevious": Task("popgym:popgym-RepeatPreviousEasy-v0", "2e5", -0.5, 1),
     "NoisyCartPole": Task("popgym:popgym-NoisyPositionOnlyCartPoleEasy-v0", "2e5", 0.11, 1),
-    "DoublePendulum": Task("InvertedDoublePendulum-v5", "1.5e5", 50, 9350),
-    "Reacher": Task("Reacher-v5", "1e5", -43, -4),
+    "DoublePendulum": Task("InvertedDoublePendulum-v5", "1.5e5", 50, 9350, 0.975),
+    "Reacher": Task("Reacher-v5", "1e5", -43, -4, 0.875),
 }
 
 # The main job, and one change at a time.

@@ -147,6 +147,17 @@ def arms(
     ]
 
 
+def critics() -> list[Job]:
+    """The categorical script has a lambda of its own, which would be a second change."""
+    suite = []
+    for name, task in study.TASKS.items():
+        for job in arms({name: task.flags}, study.CRITICS):
+            if job.script == "categorical":
+                job = job._replace(flags=f"{job.flags} --gae-lambda {task.gae_lambda}")
+            suite.append(job)
+    return suite
+
+
 def mechanisms() -> list[Job]:
     """Each on the ground where it should win."""
     return [
@@ -171,7 +182,7 @@ SUITES: dict[str, list[Job]] = {
     "basics": basics(),
     "popgym": popgym(),
     "cvar": cvar(),
-    "critics": arms({name: task.flags for name, task in study.TASKS.items()}, study.CRITICS),
+    "critics": critics(),
     "mechanisms": mechanisms(),
     "modes": arms(
         {name: f"{x} {study.RECALL}" for name, x in study.MEMORY_TASKS.items()},

@@ -54,7 +54,7 @@ def curves(suite: str, task: str, arm: str) -> list[Array]:
 
 def points(task: str, arm: str, measure: str) -> Array:
     """A return of the main study, where a random policy has 0 and a good one 100."""
-    _, _, random, good = study.TASKS[task]
+    random, good = study.TASKS[task].random, study.TASKS[task].good
     return 100 * (measured("critics", task, arm, measure) - random) / (good - random)
 
 

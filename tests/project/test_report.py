@@ -14,7 +14,7 @@ def test_an_effect_is_a_paired_difference_in_points_of_each_tasks_range(monkeypa
     """One critic adds a tenth of the range on the first seed, and three tenths on the second."""
 
     def measured(suite, task, arm, measure):
-        _, _, random, good = study.TASKS[task]
+        random, good = study.TASKS[task].random, study.TASKS[task].good
         shares = np.array([0.5, 0.2]) + np.array([0.1, 0.3]) * (arm == "one critic")
         return random + (good - random) * shares
 

@@ -188,6 +188,7 @@ def test_a_vast_space_is_refused(script, side, monkeypatch):
 @pytest.mark.parametrize("script", ALL, ids=short_name)
 def test_the_default_horizon_of_box_actions_follows_the_time_limit(script, flags, gamma, trace):
     args = fresh_agent(script, **vars(tyro.cli(script.Args, args=flags.split()))).args
+    trace = 0.99 if script is categorical and "lambda" not in flags else trace
     assert (args.gamma, args.gae_lambda) == pytest.approx((gamma, trace))
 
 
